@@ -1,0 +1,5 @@
+"""`python -m knnpipe`."""
+
+from knnpipe.cli import main
+
+main()

@@ -1,0 +1,49 @@
+"""Small helpers for arrays and ranges of rows, which every layer shares."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+def ceil_divide(count: int, size: int) -> int:
+    """Return how many pieces of `size` it takes to hold `count`."""
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    """Return the first multiple that is `count` or more."""
+    return ceil_divide(count, multiple) * multiple
+
+
+def cut(span: range, size: int) -> Iterator[range]:
+    """Cut a span at the multiples of `size`."""
+    if span:
+        for start in range(span.start - span.start % size, span.stop, size):
+            yield range(max(start, span.start), min(start + size, span.stop))
+
+
+def split(span: range, most: int, multiple: int = 1) -> Iterator[range]:
+    """Split a span into the fewest pieces of at most `most`, of about equal length."""
+    if span:
+        even = ceil_divide(len(span), ceil_divide(len(span), most))
+        size = min(most, round_up(even, multiple))
+        for start in range(0, len(span), size):
+            yield span[start : start + size]
+
+
+def as_slice(span: range, origin: int = 0) -> slice:
+    """Return the slice that takes a span from an array whose first row is `origin`."""
+    return slice(span.start - origin, span.stop - origin)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    """Allocate an array that starts on a cache line, so that no vector load straddles two."""
+    buffer = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % 64)

@@ -1,0 +1,18 @@
+"""The `knnpipe` program: flags in, a report out. The logic lies elsewhere."""
+
+import gc
+import os
+
+from knnpipe.cli.commands import cli
+
+
+def main() -> None:
+    """Run the program, in a process that is knnpipe's alone."""
+    # BLAS would start a spinning thread for each core as it loads, and Dask owns the threads.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Imports make many objects and no garbage, and the last collection would only delay the exit.
+    gc.set_threshold(50_000)
+    try:
+        cli(prog_name="knnpipe")
+    finally:
+        gc.freeze()

@@ -1,0 +1,115 @@
+"""How kernels are compiled, and how their machine code is kept between runs.
+
+Numba's own disk cache will not do: it misses edits to imported files, raises where nothing is
+writable or a file is damaged, and can be poisoned by two processes saving at once. Here each
+entry is one checksummed file, named after everything it depends on and renamed into place.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+log = logging.getLogger(__name__)
+
+# No fastmath: exactness rests on the order of operations. No runtime: kernels allocate nothing,
+# and so pay for no reference counts.
+_FLAGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It runs on one thread, without the GIL."""
+    dispatcher = numba.njit(**_FLAGS)(function)
+    dispatcher._cache = _DiskCache(function)
+    return cast(Function, dispatcher)
+
+
+def routine(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, numba.njit(**_FLAGS, no_cpython_wrapper=True)(function))
+
+
+def step(function: Function) -> Function:
+    """Compile a small function into the kernels that call it."""
+    return cast(Function, numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def cpu_has(feature: str) -> bool:
+    """Tell whether the CPU that Numba compiles for has a feature, by LLVM's name for it."""
+    return f"+{feature}" in _target()[-1].split(",")
+
+
+@functools.cache
+def _target() -> tuple[str, str, str]:
+    """Return the platform, the CPU's name and its features."""
+    return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
+
+
+@functools.cache
+def _cache_folder(package: Path) -> Path:
+    """Return the folder for a package's kernels, which may call nothing outside the package."""
+    build = hashlib.sha256(
+        repr((sys.version, numba.__version__, llvmlite.__version__, _target())).encode()
+    )
+    for file in [Path(__file__), *sorted(package.glob("*.py"))]:
+        build.update(file.read_bytes())
+    home = (
+        os.environ.get("NUMBA_CACHE_DIR")
+        or os.environ.get("XDG_CACHE_HOME")
+        or os.path.expanduser("~/.cache")
+    )
+    return Path(home, "knnpipe", build.hexdigest()[:16])
+
+
+@functools.cache
+def _announce(message: str) -> None:
+    """Log a message the first time it comes up."""
+    log.info(message)
+
+
+class _DiskCache(NullCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name, self._package = function.__name__, Path(function.__code__.co_filename).parent
+
+    def _file(self, signature: Any) -> Path:
+        digest = hashlib.sha256(repr(tuple(signature)).encode()).hexdigest()
+        return _cache_folder(self._package) / f"{self._name}-{digest[:16]}"
+
+    def load_overload(self, sig: Any, target_context: Any) -> CompileResult | None:
+        with contextlib.suppress(OSError):
+            entry = self._file(sig).read_bytes()
+            checksum, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+            if hashlib.sha256(payload).digest() == checksum:
+                return CompileResult._rebuild(target_context, *pickle.loads(payload))
+        _announce("Compiling kernels for this CPU. It takes a few seconds; later runs reuse them.")
+        return None
+
+    def save_overload(self, sig: Any, cres: CompileResult) -> None:
+        file, payload = self._file(sig), serialize.dumps(cres._reduce())
+        draft = file.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+            draft.replace(file)
+        except OSError as error:
+            _announce(
+                f"Cannot keep compiled code in {file.parent.parent} ({error.strerror}), so each "
+                "run compiles again. Set NUMBA_CACHE_DIR to a writable folder."
+            )

@@ -1,0 +1,1 @@
+"""The output store: its format, and how it is staged and then published whole."""

@@ -1,0 +1,14 @@
+"""Arrays in, neighbours out. Nothing here reads, writes or starts a thread.
+
+x² + y² − 2xy turns distances into a matrix product, but it cancels. So it only *screens*: it
+proves that a pair cannot be among the k nearest. Every other pair is *rescored* directly in
+float64 and offered to a heap. The answer therefore never depends on the screen, which is free to
+use the cheapest arithmetic that has an error bound.
+
+    band      the test rows held at once; threads pass blocks of train rows through it
+    screen    the interface; int8_screen and float_screen implement it
+    bound     the inequality that both screens apply
+    rescore   the direct distance, for the survivors
+    heaps     the streaming top-k
+    simd      the vector operations that the kernels are written in
+"""

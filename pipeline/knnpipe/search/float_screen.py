@@ -1,0 +1,78 @@
+"""The portable screen: float32 products from BLAS, with a bound on their rounding."""
+
+import numpy as np
+
+from knnpipe.arrays import Array, aligned_empty, as_slice, cut, round_up, split
+from knnpipe.jit import kernel
+from knnpipe.search import bound, simd
+from knnpipe.search.bound import PANEL, Frame
+from knnpipe.search.rescore import Pairing, open_gates, rescore_panel
+from knnpipe.search.screen import LANES, Packed, Screen, blank_terms, frame_row
+
+MAX_WIDTH = 1 << 22  # the rounding bound needs width·roundoff well below 1
+_SIDE = 7 * PANEL  # a square of products stays in cache; a power of two would alias in it
+
+
+class FloatScreen(Screen):
+    """For any CPU, and for data on which 8-bit codes are too coarse."""
+
+    name = "float32"
+    cost = 0.1
+
+    def supports(self, width: int) -> bool:
+        return width <= MAX_WIDTH
+
+    def pack_test(self, rows: Array, frame: Frame) -> Packed:
+        space, terms = aligned_empty((rows.size + LANES,), np.float32), blank_terms(len(rows))
+        pack_floats(rows, frame, space, terms)
+        return Packed(space[: rows.size].reshape(rows.shape), terms)
+
+    pack_train = pack_test
+
+    def scan(self, test: Array, train: Array, pairing: Pairing) -> int:
+        shape = min(_SIDE, len(test)), min(_SIDE, round_up(len(train), PANEL))
+        products, wasted = aligned_empty(shape, np.float32), 0
+        for rows in split(range(len(test)), _SIDE):
+            for columns in cut(range(len(train)), _SIDE):
+                out = products[: len(rows), : len(columns)]
+                np.matmul(test[as_slice(rows)], train[as_slice(columns)].T, out=out)
+                wasted += scan_products(
+                    products, rows.start, rows.stop, columns.start, columns.stop, pairing
+                )
+        return wasted
+
+
+@kernel
+def pack_floats(rows: Array, frame: Frame, values: Array, terms: Array) -> None:
+    """Fill the flat `values` with the rows in the frame, and their terms."""
+    width = rows.shape[1]
+    product_error = width * bound.ROUNDOFF / (1 - width * bound.ROUNDOFF)
+    for row in range(len(rows)):
+        start = row * width
+        if frame_row(rows, row, frame, values, start) > bound.CEILING:
+            bound.set_unbounded(terms, row)
+            for column in range(width):  # or BLAS would warn of an overflow
+                values[start + column] = 0
+            continue
+        squares = simd.splat(0.0, LANES)
+        for column in range(0, width, LANES):
+            wide = simd.convert(simd.load(values, start + column, LANES), np.float64)
+            squares = simd.multiply_add(wide, wide, squares)
+        bound.set_terms(terms, row, 1.0, 0.0, simd.total(squares), product_error)
+
+
+@kernel
+def scan_products(
+    products: Array, top: int, bottom: int, left: int, right: int, pairing: Pairing
+) -> int:
+    """Screen test rows top..bottom against train rows left..right, given their products."""
+    rows = range(top, bottom)
+    open_gates(pairing, rows)
+    wasted = 0
+    for first in range(left, right, PANEL):
+        terms = bound.panel_terms(pairing.train_terms, first)
+        for row in rows:
+            panel = simd.load(products, (row - top) * products.shape[1] + first - left, PANEL)
+            bound.mark_survivors(panel, terms, pairing.gates, pairing.masks, row)
+        wasted += rescore_panel(pairing, rows, first)
+    return wasted

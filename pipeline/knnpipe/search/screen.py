@@ -1,0 +1,75 @@
+"""What every screen offers, and the first step of packing rows, which they share."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnpipe.arrays import Array, aligned_empty, round_up
+from knnpipe.search import simd
+from knnpipe.search.bound import PANEL, Frame
+from knnpipe.jit import step
+from knnpipe.search.rescore import Pairing
+
+LANES = 16
+TILE = 6  # test rows screened together: 6 × 64 sums fill 24 of AVX-512's 32 registers
+
+
+class Packed(NamedTuple):
+    """Rows in a screen's own form, and their terms for the bound."""
+
+    values: Array
+    terms: Array
+
+
+class Screen(ABC):
+    """A cheap way to compute x̂·ŷ, and so to prove that most pairs are not neighbours."""
+
+    name: str
+    cost: float  # of screening a pair, where rescoring it costs 1
+
+    @abstractmethod
+    def supports(self, width: int) -> bool:
+        """Tell whether this CPU can run the screen on rows of this width."""
+
+    @abstractmethod
+    def pack_test(self, rows: Array, frame: Frame) -> Packed:
+        """Pack test rows."""
+
+    @abstractmethod
+    def pack_train(self, rows: Array, frame: Frame) -> Packed:
+        """Pack train rows."""
+
+    @abstractmethod
+    def scan(self, test: Array, train: Array, pairing: Pairing) -> int:
+        """Screen all pairs of packed rows, rescore the survivors, and count the waste."""
+
+
+def blank_terms(rows: int) -> Array:
+    """Allocate terms for whole panels or whole tiles of rows."""
+    padded = round_up(rows + TILE, PANEL)
+    terms = aligned_empty((3, padded), np.float32)
+    terms[:, rows:] = 0
+    return terms
+
+
+@step
+def _framed(rows: Array, row: int, frame: Frame, column: int, count: int) -> Any:
+    values = simd.load_part(rows, row * rows.shape[1] + column, LANES, count)
+    centred = values - simd.load_part(frame.centre, column, LANES, count)
+    return simd.convert(centred * simd.splat(frame.unit, LANES), np.float32)
+
+
+@step
+def frame_row(rows: Array, row: int, frame: Frame, out: Array, start: int) -> Any:
+    """Write a row as float32 in the frame, then zeros to a whole vector; return its peak."""
+    width = rows.shape[1]
+    peak = simd.splat(np.float32(0), LANES)
+    for column in range(0, width, LANES):
+        if column + LANES <= width:
+            values = _framed(rows, row, frame, column, LANES)
+        else:
+            values = _framed(rows, row, frame, column, width - column)
+        simd.store(out, start + column, values)
+        peak = simd.larger_magnitude(peak, values)
+    return simd.largest(peak)

@@ -1,0 +1,282 @@
+"""Vector values for Numba kernels: the only file that speaks LLVM.
+
+A vector may be wider than the CPU's registers, since LLVM splits it. Everything here but
+`dot_bytes` compiles on any CPU. Indices count elements from the start of a C-ordered array, and
+nothing is bounds-checked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from knnpipe.jit import cpu_has
+
+HAS_DOT_BYTES = cpu_has("avx512vnni")
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    """The Numba type of `lanes` numbers that are operated on together."""
+
+    def __init__(self, element: types.Number, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(name=f"{element}x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.element).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _operation(define: Callable[..., Any]) -> Any:
+    """Make a kernel operation from a function that maps its argument types to (result, emit).
+
+    `emit(builder, result_type, *values)` writes the IR, and gets arrays as pointers.
+    """
+
+    def operation(_: Any, *arguments: Any) -> Any:
+        result, emit = define(*arguments)
+
+        def codegen(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+            values = [
+                context.make_array(kind)(context, builder, value).data
+                if isinstance(kind, types.Array)
+                else value
+                for kind, value in zip(
+                    arguments, cgutils.unpack_tuple(builder, packed[0]), strict=True
+                )
+            ]
+            value = emit(builder, context.get_value_type(result), *values)
+            return context.get_dummy_value() if result == types.none else value
+
+        return result(types.StarArgTuple.from_types(arguments)), codegen
+
+    operation.__name__ = define.__name__
+    return intrinsic(prefer_literal=True)(operation)
+
+
+def _call(builder: Any, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, values, **options)
+
+
+def _suffix(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    lanes = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
+
+
+def _splat(builder: Any, value: Any, lanes: int) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+    return _shuffle(builder, vector, vector, [0] * lanes)
+
+
+def _address(builder: Any, data: Any, index: Any, vector: ir.VectorType) -> Any:
+    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+
+
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, _splat(builder, builder.trunc(count, _I32), lanes))
+
+
+@_operation
+def splat(value: Any, lanes: Any) -> Any:
+    """Repeat a number in every lane."""
+    result = Vector(types.unliteral(value), lanes.literal_value)
+    return result, lambda builder, kind, value, _: _splat(builder, value, kind.count)
+
+
+@_operation
+def load(array: Any, index: Any, lanes: Any) -> Any:
+    """Read `lanes` elements."""
+
+    def emit(builder: Any, kind: Any, data: Any, index: Any, _: Any) -> Any:
+        return builder.load(_address(builder, data, index, kind), align=1)
+
+    return Vector(array.dtype, lanes.literal_value), emit
+
+
+@_operation
+def load_part(array: Any, index: Any, lanes: Any, count: Any) -> Any:
+    """Read at most `count` elements, and leave the other lanes zero."""
+
+    def emit(builder: Any, kind: Any, data: Any, index: Any, _: Any, count: Any) -> Any:
+        address = _address(builder, data, index, kind)
+        wanted = _first_lanes(builder, count, kind.count)
+        name = f"llvm.masked.load.{_suffix(kind)}.p0"
+        return _call(builder, name, kind, address, _I32(1), wanted, kind(None))
+
+    return Vector(array.dtype, lanes.literal_value), emit
+
+
+@_operation
+def store(array: Any, index: Any, vector: Any) -> Any:
+    """Write a vector's bytes from an element on."""
+
+    def emit(builder: Any, _: Any, data: Any, index: Any, vector: Any) -> None:
+        builder.store(vector, _address(builder, data, index, vector.type), align=1)
+
+    return types.none, emit
+
+
+@_operation
+def convert(vector: Any, dtype: Any) -> Any:
+    """Change each lane's type. Floats become integers by rounding to the nearest."""
+    source, target = vector.element, dtype.instance_type
+
+    def emit(builder: Any, kind: Any, value: Any, _: Any) -> Any:
+        if source == target:
+            return value
+        if isinstance(source, types.Integer):
+            widen = builder.sitofp if isinstance(target, types.Float) else builder.trunc
+            return widen(value, kind)
+        if isinstance(target, types.Integer):
+            whole = _call(builder, f"llvm.rint.{_suffix(value.type)}", value.type, value)
+            return builder.fptosi(whole, kind)
+        resize = builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc
+        return resize(value, kind)
+
+    return Vector(target, vector.lanes), emit
+
+
+def _define_arithmetic(symbol: Any, instruction: str) -> None:
+    @type_callable(symbol)
+    def _type(_: Any) -> Any:
+        return lambda left, right: left if isinstance(left, Vector) and left == right else None
+
+    @lower_builtin(symbol, Vector, Vector)
+    def _emit(_: Any, builder: Any, signature: Any, values: Any) -> Any:
+        prefix = "f" if isinstance(signature.return_type.element, types.Float) else ""
+        return getattr(builder, prefix + instruction)(*values)
+
+
+for _symbol in (operator.add, operator.sub, operator.mul):
+    _define_arithmetic(_symbol, _symbol.__name__)
+
+
+@_operation
+def multiply_add(left: Any, right: Any, addend: Any) -> Any:
+    """Return left·right + addend, fused where the CPU can: for bounds, never for distances."""
+    return left, lambda b, kind, *values: _call(b, f"llvm.fmuladd.{_suffix(kind)}", kind, *values)
+
+
+@_operation
+def square_root(vector: Any) -> Any:
+    """Take each lane's correctly rounded square root."""
+    return vector, lambda b, kind, value: _call(b, f"llvm.sqrt.{_suffix(kind)}", kind, value)
+
+
+@_operation
+def larger_magnitude(peak: Any, vector: Any) -> Any:
+    """Return max(peak, |vector|) in each lane."""
+
+    def emit(builder: Any, kind: Any, peak: Any, value: Any) -> Any:
+        size = _call(builder, f"llvm.fabs.{_suffix(kind)}", kind, value)
+        return builder.select(builder.fcmp_ordered(">", size, peak), size, peak)
+
+    return peak, emit
+
+
+@_operation
+def largest(vector: Any) -> Any:
+    """Return the largest lane of floats, none of them NaN."""
+
+    def emit(builder: Any, kind: Any, value: Any) -> Any:
+        name = f"llvm.vector.reduce.fmax.{_suffix(value.type)}"
+        return _call(builder, name, kind, value, fastmath=("nnan",))
+
+    return vector.element, emit
+
+
+@_operation
+def total(vector: Any) -> Any:
+    """Add up the lanes, in any order."""
+
+    def emit(builder: Any, kind: Any, value: Any) -> Any:
+        if isinstance(vector.element, types.Integer):
+            return _call(builder, f"llvm.vector.reduce.add.{_suffix(value.type)}", kind, value)
+        name = f"llvm.vector.reduce.fadd.{_suffix(value.type)}"
+        return _call(builder, name, kind, kind(-0.0), value, fastmath=("reassoc",))
+
+    return vector.element, emit
+
+
+def _bits(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), _I64)
+
+
+@_operation
+def not_above(left: Any, right: Any) -> Any:
+    """Return a bit for each lane, set unless left > right. So a NaN sets its bit."""
+    return types.int64, lambda b, _, *values: _bits(b, b.fcmp_unordered("<=", *values))
+
+
+@_operation
+def nonzero(vector: Any) -> Any:
+    """Return a bit for each lane of integers, set unless the lane is zero."""
+    return types.int64, lambda b, _, value: _bits(b, b.icmp_signed("!=", value, value.type(None)))
+
+
+@_operation
+def lowest_bit(bits: Any) -> Any:
+    """Return the position of the lowest bit that is set."""
+    return types.int64, lambda builder, _, value: builder.cttz(value, ir.IntType(1)(1))
+
+
+@_operation
+def transpose(*rows: Any) -> Any:
+    """Turn n vectors of n lanes, n a power of two, into the tuple of their columns."""
+    size = len(rows)
+
+    def emit(builder: Any, _: Any, *values: Any) -> Any:
+        vectors = list(values)
+        for bit in (1 << power for power in range(size.bit_length() - 1)):
+            low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+            high = [size + lane if lane & bit else lane + bit for lane in range(size)]
+            vectors = [
+                _shuffle(builder, vectors[n & ~bit], vectors[n | bit], high if n & bit else low)
+                for n in range(size)
+            ]
+        return cgutils.pack_array(builder, vectors)
+
+    return types.UniTuple(rows[0], size), emit
+
+
+@_operation
+def dot_bytes(sums: Any, unsigned_word: Any, signed_words: Any) -> Any:
+    """Add to each lane the dot product of a word's four bytes with the four bytes of that lane.
+
+    The sums wrap around, so only their final values need fit in 32 bits.
+    """
+    native = 16
+
+    def emit(builder: Any, kind: Any, sums: Any, word: Any, words: Any) -> Any:
+        ints, octets = ir.VectorType(_I32, native), ir.VectorType(_I8, 4 * native)
+        unsigned = builder.bitcast(_splat(builder, word, native), octets)
+        parts = []
+        for first in range(0, kind.count, native):
+            lanes = range(first, first + native)
+            signed = builder.bitcast(_shuffle(builder, words, words, lanes), octets)
+            before = _shuffle(builder, sums, sums, lanes)
+            name = "llvm.x86.avx512.vpdpbusd.512"
+            parts.append(_call(builder, name, ints, before, unsigned, signed))
+        while len(parts) > 1:
+            lanes = range(2 * parts[0].type.count)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_shuffle(builder, *pair, lanes) for pair in pairs]
+        return parts[0]
+
+    return sums, emit

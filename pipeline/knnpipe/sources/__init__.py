@@ -1,0 +1,1 @@
+"""Every input as a shape, a dtype, a layout, "read rows a..b" and a fingerprint."""

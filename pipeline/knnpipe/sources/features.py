@@ -1,0 +1,69 @@
+"""Which values count as features, and their conversion to floats without loss."""
+
+from typing import Any
+
+import numpy as np
+
+from knnpipe.arrays import Array
+from knnpipe.errors import InputError
+from knnpipe.sources.source import Source
+
+LARGEST_VALUE = 1e150  # so that no sum of squares overflows float64
+LARGEST_INTEGER = 2**53  # float64 holds every integer up to here
+UNWRITTEN_ROWS = 64  # this many rows with no chunk look like an interrupted export
+
+
+def check_features(source: Source, max_width: int) -> None:
+    """Refuse a source that cannot hold features, from its metadata."""
+    if source.dtype.kind not in "biuf" or source.dtype.itemsize > 8:
+        kind = "text or objects" if source.dtype.kind in "OTUS" else f"{source.dtype} values"
+        raise InputError(
+            f"{source.name} holds {kind}, but features must be booleans, integers or floats of up "
+            "to 64 bits. Convert them, or name another array."
+        )
+    if not 0 < source.width <= max_width:
+        raise InputError(
+            f"{source.name} has {source.width:,} features in a row, but the limits are 1 and "
+            f"{max_width:,}. Check that its first axis counts the rows."
+        )
+
+
+def check_written(source: Source) -> None:
+    """Refuse a source that looks half written."""
+    if rows := source.first_unwritten(UNWRITTEN_ROWS):
+        raise InputError(
+            f"Rows {rows.start} to {rows.stop - 1} of {source.name} have no chunk, as after an "
+            "interrupted export. Finish writing it, or pass --allow-unwritten to read them as "
+            "the fill value."
+        )
+
+
+def working_dtype(*sources: Source) -> np.dtype[Any]:
+    """Return the narrower of float32 and float64 that holds the values of all the sources."""
+    return np.result_type(np.float32, *(np.promote_types(s.dtype, np.float32) for s in sources))
+
+
+def as_floats(
+    values: Array, dtype: np.dtype[Any], source: Source, first_row: int
+) -> tuple[Array, Array]:
+    """Return rows as C-ordered floats, and which of them are free of NaN and infinity."""
+    valid = np.ones(len(values), bool)
+    rows = np.require(values, dtype, ["C", "A"])
+    if values.dtype.kind == "f":
+        limit, checked = LARGEST_VALUE, rows
+    elif values.dtype.itemsize == 8:
+        limit, checked = LARGEST_INTEGER, values
+    else:
+        return rows, valid
+    if not -limit <= checked.min().item() <= checked.max().item() <= limit:  # false for NaN too
+        lows, highs = checked.min(axis=1), checked.max(axis=1)
+        valid = np.isfinite(lows) & np.isfinite(highs)
+        if checked.itemsize == 8:
+            for row in np.flatnonzero(valid & ((lows < -limit) | (highs > limit)))[:1]:
+                value = max(lows[row].item(), highs[row].item(), key=abs)
+                bound = "1e150" if limit == LARGEST_VALUE else "2^53 for integers"
+                raise InputError(
+                    f"Row {first_row + row} of {source.name} holds {value}, beyond the limit of "
+                    f"±{bound} at which float64 distances go wrong. Shift or rescale the features."
+                )
+    return rows, valid

@@ -1,0 +1,75 @@
+"""Which values count as labels: whole numbers, booleans or text, any of which may be missing."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from knnpipe.arrays import Array
+from knnpipe.errors import InputError
+from knnpipe.sources.python_arrays import is_instance
+from knnpipe.sources.source import Source
+
+
+def check_labels(labels: Source, features: Source) -> None:
+    """Refuse a source that cannot label these features, from its metadata."""
+    if labels.dtype.kind not in "biufOTUS":
+        raise InputError(
+            f"{labels.name} holds {labels.dtype} values, but labels must be whole numbers, "
+            "booleans or text. Convert them, or name another array."
+        )
+    if labels.width != 1:
+        raise InputError(
+            f"{labels.name} has shape {labels.shape}, but there must be one label for each row. "
+            "Name another array, or turn one-hot labels into class numbers."
+        )
+    if len(labels) != len(features):
+        raise InputError(
+            f"{labels.name} has {len(labels):,} labels, but {features.name} has "
+            f"{len(features):,} rows. Give one label for each row."
+        )
+
+
+def as_labels(values: Array, source: Source, first_row: int) -> tuple[Array, Array]:
+    """Return the labels that are not missing, and which rows have them.
+
+    Text comes back as an array of `str` objects. NaN and None are missing.
+    """
+    values = values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False)
+    present = np.ones(len(values), bool)
+    if values.dtype.kind in "OTUS":
+        values, present = _from_objects(values.tolist(), source, first_row)
+    elif values.dtype.kind == "f":
+        present = ~np.isnan(values)
+        values = values[present]
+    if values.dtype.kind == "f":
+        for place in np.flatnonzero(np.isinf(values) | (values != np.rint(values)))[:1]:
+            raise InputError(
+                f"Row {first_row + np.flatnonzero(present)[place]} of {source.name} has the label "
+                f"{values[place]}, which is no whole number. Use whole numbers or text as labels."
+            )
+        values = values + 0  # −0.0 and 0.0 are one class
+    return values, present
+
+
+def _from_objects(items: list[Any], source: Source, first_row: int) -> tuple[Array, Array]:
+    if set(map(type, items)) == {str}:
+        return np.array(items, object), np.ones(len(items), bool)
+    present = np.array([not _is_missing(item) for item in items], bool)
+    rows = np.flatnonzero(present)
+    kept = [items[row] for row in rows]
+    is_text = not kept or isinstance(kept[0], str | bytes)
+    for place, item in enumerate(kept):
+        where = f"Row {first_row + rows[place]} of {source.name} has the label"
+        if not isinstance(item, (str | bytes) if is_text else (numbers.Real | np.bool_)):
+            raise InputError(f"{where} {item!r}. Make the labels all text, or all whole numbers.")
+        if isinstance(item, bytes):
+            try:
+                kept[place] = item.decode()
+            except UnicodeDecodeError:
+                raise InputError(f"{where} {item!r}. Encode the labels as UTF-8.") from None
+    return np.array(kept, object if is_text else None), present
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or is_instance(item, "pandas.api.typing", "NAType") or bool(item != item)

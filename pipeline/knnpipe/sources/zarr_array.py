@@ -1,0 +1,122 @@
+"""A Zarr v2 or v3 array, with any chunking or sharding, as a source."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from knnpipe.arrays import Array, as_slice, ceil_divide
+from knnpipe.errors import InputError, describe
+from knnpipe.sources.source import Layout, Source
+from knnpipe.sources.zarr_chunks import BATCH_BYTES, Chunks, Position
+from knnpipe.sources.zarr_codecs import Metadata, codec_name, codecs_of, parse
+from knnpipe.storage import Readable
+
+
+class ZarrSource(Source):
+    """An array in a folder, given its metadata as stored."""
+
+    folder: Readable
+
+    def __init__(self, folder: Readable, metadata: Metadata) -> None:
+        self.folder, self.name, self._metadata = folder, folder.name, metadata
+        try:
+            if "pickle" in map(codec_name, codecs_of(metadata)):
+                raise ValueError("it holds pickles, which could run any code")
+            array = parse(metadata)
+            self.shape, self.dtype = tuple(array.shape), array.dtype.newbyteorder("=")
+            self._chunks = Chunks(folder, metadata)
+        except Exception as error:  # Zarr raises many kinds for metadata that it cannot use
+            raise InputError(
+                f"Cannot read {self.name} as a Zarr array: {describe(error)}. If that names a "
+                "codec, install the package that provides it; otherwise export the array again."
+            ) from error
+        fill = array.fill_value
+        self._fill = np.zeros((), self.dtype)[()] if fill is None else fill
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZarrSource, (self.folder, self._metadata)
+
+    @property
+    def layout(self) -> Layout:
+        chunk, rows = self._chunks.shape, self._chunks.shape[0]
+        chunk_bytes = math.prod(chunk) * self.itemsize
+        strip = min(self.width, math.prod(chunk[1:2]) * math.prod(self.shape[2:]))
+        if chunk[1:] == self.shape[1:] and chunk_bytes >= BATCH_BYTES and self._chunks.is_direct:
+            # The decoded chunk is itself the rows, and only its stored bytes come on top.
+            return Layout(len(self), self.width, self.itemsize, rows, strip, chunk_bytes, rows)
+        copies = 2 if self._chunks.is_direct else 5
+        decode = copies * chunk_bytes + (BATCH_BYTES if chunk_bytes < BATCH_BYTES else 0)
+        return Layout(len(self), self.width, self.itemsize, rows, strip, decode)
+
+    def read(self, rows: range) -> Array:
+        stripe, offset = divmod(rows.start, self._chunks.shape[0])
+        if self.layout.least_rows >= offset + len(rows) and self.layout.least_rows > 1:
+            [(_, chunk)] = self._chunks.read([(stripe,) + (0,) * (len(self.shape) - 1)])
+            if chunk is not None:
+                return chunk[offset : offset + len(rows)].reshape(len(rows), self.width)
+        out = np.empty((len(rows), self.width), self.dtype)
+        self.read_strip(rows, range(self.width), out)
+        return out
+
+    def read_strip(self, rows: range, columns: range, out: Array) -> None:
+        inner = math.prod(self.shape[2:])
+        second = range(columns.start // inner, columns.stop // inner)
+        region = [rows, second, *map(range, self.shape[2:])][: len(self.shape)]
+        sizes, target = self._chunks.shape, out.reshape(len(rows), *self.shape[1:])
+        grid = [
+            range(span.start // size, ceil_divide(span.stop, size))
+            for span, size in zip(region, sizes, strict=True)
+        ]
+        for position, chunk in self._chunks.read(itertools.product(*grid)):
+            to, take = [], []
+            for axis, (span, size, place) in enumerate(zip(region, sizes, position, strict=True)):
+                overlap = range(max(span.start, place * size), min(span.stop, (place + 1) * size))
+                to.append(as_slice(overlap, 0 if axis else rows.start))
+                take.append(as_slice(overlap, place * size))
+            if chunk is None:
+                target[tuple(to)] = self._fill
+            else:
+                _copy(target[tuple(to)], chunk[tuple(take)])
+            del chunk  # or it would still be held while the next is decoded
+
+    def _stamped_files(self) -> Iterator[tuple[Position, str | None]]:
+        stamps = self.folder.stamps(map(self._chunks.key_of, self._chunks.files()))
+        return zip(self._chunks.files(), stamps, strict=True)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps(self._metadata, sort_keys=True).encode())
+        for stamp in self.folder.stamps(["zarr.json", ".zarray"]):
+            digest.update(f"{stamp}\n".encode())
+        for _, stamp in self._stamped_files():
+            digest.update(f"{stamp}\n".encode())
+        return digest.hexdigest()
+
+    def first_unwritten(self, least: int) -> range | None:
+        if self.dtype.kind == "f" and np.isnan(self._fill):
+            return None  # such rows are invalid, and are reported as that
+        height, written_to = self._chunks.shape[0], 0
+        for file_row, files in itertools.groupby(self._stamped_files(), lambda file: file[0][0]):
+            present = [file for file, stamp in files if stamp is not None]
+            stripes = {stripe for file in present for stripe in self._chunks.written_stripes(file)}
+            for start in sorted(stripe * height for stripe in stripes):
+                if min(start, len(self)) - written_to >= least:
+                    return range(written_to, min(start, len(self)))
+                written_to = start + height
+            checked_to = min((file_row + 1) * self._chunks.file_shape[0], len(self))
+            if checked_to - written_to >= least:
+                return range(written_to, checked_to)
+        return None
+
+
+def _copy(target: Array, values: Array) -> None:
+    is_plain = target.dtype == values.dtype and values.dtype.kind in "biuf"
+    if is_plain and values.ndim > 1 and values.strides[-1] == values.itemsize:
+        # NumPy is slow on short runs, as narrow chunks have, unless each run is one item.
+        run = np.dtype((np.void, values.shape[-1] * values.itemsize))
+        target, values = target.view(run), values.view(run)
+    target[...] = values

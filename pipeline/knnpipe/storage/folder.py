@@ -1,0 +1,76 @@
+"""What knnpipe needs of a place that keeps files. Keys are relative, with forward slashes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+
+class Part(NamedTuple):
+    """A file, or a slice of its bytes. A negative start counts from the end."""
+
+    key: str
+    start: int | None = None
+    stop: int | None = None
+
+
+class Readable(ABC):
+    """Files that can be read. Only a file that is absent gives None: a failure raises."""
+
+    name: str  # as the user wrote it, for messages
+    address: str  # the same for every way to write it
+
+    @abstractmethod
+    def child(self, key: str) -> Self:
+        """Return a folder inside this one."""
+
+    @abstractmethod
+    def read_parts(self, parts: Sequence[Part]) -> list[bytes | None]:
+        """Read several parts, at once if that is faster."""
+
+    @abstractmethod
+    def stamps(self, keys: Iterable[str]) -> Iterator[str | None]:
+        """Yield for each key some text that changes whenever its file does."""
+
+    def read(self, key: str) -> bytes | None:
+        """Read one whole file."""
+        return self.read_parts([Part(key)])[0]
+
+    def contains(self, other: "Readable") -> bool:
+        """Tell whether another folder is this one, or lies inside it."""
+        return f"{other.address}/".startswith(self.address.rstrip("/") + "/")
+
+
+class Folder(Readable):
+    """Files that can also be listed, written and removed."""
+
+    @abstractmethod
+    def beside(self, suffix: str) -> Self:
+        """Return the folder whose name is this one's with a suffix."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Tell whether anything, folder or file, lies at this address."""
+
+    @abstractmethod
+    def is_file(self) -> bool:
+        """Tell whether a plain file lies at this address."""
+
+    @abstractmethod
+    def entries(self) -> list[str]:
+        """Return the names directly inside."""
+
+    @abstractmethod
+    def files(self) -> Iterator[str]:
+        """Yield the key of every file inside, at any depth."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None:
+        """Write a file so that a reader sees all of it or none."""
+
+    @abstractmethod
+    def prune(self) -> None:
+        """Remove this folder if it is empty."""
+
+    @abstractmethod
+    def remove(self, key: str) -> None:
+        """Remove a file, or a folder with all that it holds, if it is there."""

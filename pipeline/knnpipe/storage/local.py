@@ -1,0 +1,102 @@
+"""Folders on a local or mounted file system."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from knnpipe.storage.folder import Folder, Part
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+@dataclass(frozen=True)
+class LocalFolder(Folder):
+    """A folder at an absolute path without links, so that it means the same to every process."""
+
+    address: str
+    name: str
+
+    def child(self, key: str) -> "LocalFolder":
+        return LocalFolder(os.path.realpath(self._path(key)), f"{self.name}/{key}")
+
+    def beside(self, suffix: str) -> "LocalFolder":
+        return LocalFolder(self.address + suffix, self.name + suffix)
+
+    def _path(self, key: str) -> str:
+        return f"{self.address}/{key}"
+
+    def read_parts(self, parts: Sequence[Part]) -> list[bytes | None]:
+        return [self._read_part(part) for part in parts]
+
+    def _read_part(self, part: Part) -> bytes | None:
+        try:
+            with open(self._path(part.key), "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                start, stop, _ = slice(part.start, part.stop).indices(size)
+                file.seek(start)
+                return file.read(max(0, stop - start))
+        except _ABSENT:
+            self._refuse_broken_link(part.key)
+            return None
+
+    def stamps(self, keys: Iterable[str]) -> Iterator[str | None]:
+        for key in keys:
+            try:
+                status = os.stat(self._path(key))
+            except _ABSENT:
+                self._refuse_broken_link(key)
+                yield None
+            else:  # the change time gives away an edit that put the modification time back
+                yield f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+    def _refuse_broken_link(self, key: str) -> None:
+        # Tools such as git-annex leave a dangling link for a file that they have not fetched.
+        if os.path.islink(self._path(key)):
+            raise OSError(f"{self.name}/{key} is a link to a file that is not there")
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.address)
+
+    def is_file(self) -> bool:
+        return self.exists() and not os.path.isdir(self.address)
+
+    def entries(self) -> list[str]:
+        try:
+            return os.listdir(self.address)
+        except _ABSENT:
+            return []
+
+    def files(self) -> Iterator[str]:
+        for name in self.entries():
+            path = self._path(name)
+            if os.path.isdir(path) and not os.path.islink(path):
+                yield from (f"{name}/{key}" for key in LocalFolder(path, name).files())
+            else:
+                yield name
+
+    def write(self, key: str, data: bytes) -> None:
+        # The draft lies at the top, so that a kill leaves no stray file among an array's chunks.
+        path, draft = Path(self._path(key)), Path(self._path(f"draft-{uuid.uuid4().hex}"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+
+    def prune(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.address)
+
+    def remove(self, key: str) -> None:
+        path = self._path(key)
+        with contextlib.suppress(*_ABSENT):
+            if os.path.isdir(path) and not os.path.islink(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)

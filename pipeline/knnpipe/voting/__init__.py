@@ -1,0 +1,1 @@
+"""Neighbours and labels in, predictions out. Nothing here reads or writes."""
