@@ -19,7 +19,7 @@ from knnpipe.sources.source import Layout
 
 _BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # a block is rescored from the last-level cache
 _GROUP_CODE_BYTES = 192 * KIB  # a group's codes are screened from the second-level cache
-_GROUP_ROWS = 1026
+_GROUP_ROWS = 516
 _SHARE_ROWS = (1 << 10, 1 << 15)  # test rows in a task: enough to repay packing, few enough to stop
 _CHUNK_BYTES = 16 * MIB  # of a band, for each chunk of the result
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing

@@ -96,9 +96,10 @@ class Band:
                 masks=np.empty(padded, np.int64),
                 queue=np.empty((QUEUE_LENGTH, 2), np.int64),
                 rescored=np.empty(QUEUE_LENGTH),
+                wasted=np.zeros(1, np.int64),
             )
-            wasted = screen.scan(test.values, train.values, pairing)
-            self._observe(screen, group, len(block), wasted)
+            screen.scan(test.values, train.values, pairing)
+            self._observe(screen, group, len(block), int(pairing.wasted[0]))
 
     def _frame_for(self, block: Array) -> Frame:
         with self._lock:

@@ -5,6 +5,9 @@ SCALE of its codes, a RESIDUAL r ≥ ‖x − x̂‖, and a NORM ≤ ‖x̂‖²
 and the reach a = τ + r_x, train row y can be a neighbour of test row x only if
 
     (‖ŷ‖² − r_y²) − 2a·r_y − 2·x̂·ŷ  ≤  a² − ‖x̂‖²
+
+Writing r_y as at most ρ times y's scale, with one ρ for a panel of train rows, lets that scale be
+factored out of the last two terms. The test then takes two multiply-adds.
 """
 
 from typing import Any, NamedTuple
@@ -63,7 +66,7 @@ def set_terms(
 @step
 def set_unbounded(terms: Array, row: int) -> None:
     """Describe a row that no screen may rule out."""
-    terms[SCALE, row], terms[RESIDUAL, row], terms[NORM, row] = 0, FLOOR, -np.inf
+    terms[SCALE, row], terms[RESIDUAL, row], terms[NORM, row] = 1, FLOOR, -np.inf
 
 
 @step
@@ -77,19 +80,20 @@ def set_gate(gates: Array, terms: Array, row: int, distance: float, unit: float)
 
 @step
 def panel_terms(terms: Array, first: int) -> Any:
-    """Return the scale, r and ‖ŷ‖² − r² of a panel of train rows, as vectors."""
-    stride = terms.shape[1]
+    """Return the scales s, the ratio ρ ≥ r/s and ‖ŷ‖² − r² of a panel of train rows, as vectors."""
+    stride, up = terms.shape[1], simd.splat(np.float32(1 + SLACK), PANEL)
+    scale = simd.load(terms, SCALE * stride + first, PANEL)
     residual = simd.load(terms, RESIDUAL * stride + first, PANEL)
-    square = residual * residual * simd.splat(np.float32(1 + SLACK), PANEL)
-    base = simd.load(terms, NORM * stride + first, PANEL) - square
-    return simd.load(terms, SCALE * stride + first, PANEL), residual, base
+    base = simd.load(terms, NORM * stride + first, PANEL) - residual * residual * up
+    return scale, simd.splat(simd.largest(residual / scale * up), PANEL), base
 
 
 @step
 def mark_survivors(products: Any, panel: Any, gates: Array, masks: Array, row: int) -> None:
     """Set a bit in a test row's mask for each row of a panel that it cannot rule out."""
-    scale, residual, base = panel
-    at, scaled = np.uintp(row), simd.convert(products, np.float32) * scale
-    bound = simd.multiply_add(simd.splat(gates[at, SLOPE], PANEL), residual, base)
-    bound = simd.multiply_add(simd.splat(gates[at, FACTOR], PANEL), scaled, bound)
+    scale, ratio, base = panel
+    at = np.uintp(row)
+    factor, slope = simd.splat(gates[at, FACTOR], PANEL), simd.splat(gates[at, SLOPE], PANEL)
+    unscaled = simd.multiply_add(factor, simd.convert(products, np.float32), slope * ratio)
+    bound = simd.multiply_add(unscaled, scale, base)
     masks[at] = simd.not_above(bound, simd.splat(gates[at, LIMIT], PANEL))

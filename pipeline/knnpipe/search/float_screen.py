@@ -6,7 +6,7 @@ from knnpipe.arrays import Array, aligned_empty, as_slice, cut, round_up, split
 from knnpipe.jit import kernel
 from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame
-from knnpipe.search.rescore import Pairing, open_gates, rescore_panel
+from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
 from knnpipe.search.screen import LANES, Packed, Screen, blank_terms, frame_row
 
 MAX_WIDTH = 1 << 22  # the rounding bound needs width·roundoff well below 1
@@ -29,17 +29,14 @@ class FloatScreen(Screen):
 
     pack_train = pack_test
 
-    def scan(self, test: Array, train: Array, pairing: Pairing) -> int:
+    def scan(self, test: Array, train: Array, pairing: Pairing) -> None:
         shape = min(_SIDE, len(test)), min(_SIDE, round_up(len(train), PANEL))
-        products, wasted = aligned_empty(shape, np.float32), 0
+        products = aligned_empty(shape, np.float32)
         for rows in split(range(len(test)), _SIDE):
             for columns in cut(range(len(train)), _SIDE):
                 out = products[: len(rows), : len(columns)]
                 np.matmul(test[as_slice(rows)], train[as_slice(columns)].T, out=out)
-                wasted += scan_products(
-                    products, rows.start, rows.stop, columns.start, columns.stop, pairing
-                )
-        return wasted
+                scan_products(products, rows.start, rows.stop, columns.start, columns.stop, pairing)
 
 
 @kernel
@@ -64,15 +61,15 @@ def pack_floats(rows: Array, frame: Frame, values: Array, terms: Array) -> None:
 @kernel
 def scan_products(
     products: Array, top: int, bottom: int, left: int, right: int, pairing: Pairing
-) -> int:
+) -> None:
     """Screen test rows top..bottom against train rows left..right, given their products."""
     rows = range(top, bottom)
     open_gates(pairing, rows)
-    wasted = 0
+    queued = 0
     for first in range(left, right, PANEL):
         terms = bound.panel_terms(pairing.train_terms, first)
         for row in rows:
             panel = simd.load(products, (row - top) * products.shape[1] + first - left, PANEL)
             bound.mark_survivors(panel, terms, pairing.gates, pairing.masks, row)
-        wasted += rescore_panel(pairing, rows, first)
-    return wasted
+        queued = queue_survivors(pairing, rows, first, queued)
+    rescore_queue(pairing, queued)

@@ -13,11 +13,12 @@ from knnpipe.arrays import Array, aligned_empty, ceil_divide, round_up
 from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame, mark_survivors
 from knnpipe.jit import kernel, step
-from knnpipe.search.rescore import Pairing, open_gates, rescore_panel
+from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
 from knnpipe.search.screen import LANES, TILE, Packed, Screen, blank_terms, frame_row
 
 LARGEST_CODE = 127
 MAX_WIDTH = (2**31 - 1) // LARGEST_CODE**2  # beyond it, a product could overflow int32
+_LEAST_SCALE = 16 * bound.FLOOR  # so that a row at the centre does not raise its panel's ratio
 _SIGN_BITS = np.uint32(0x80808080).view(np.int32)
 
 
@@ -38,8 +39,8 @@ class Int8Screen(Screen):
         panels, words = ceil_divide(len(rows), PANEL), ceil_divide(rows.shape[1], 4) + 1
         return _packed(rows, frame, aligned_empty((panels, words, PANEL), np.int32), is_test=False)
 
-    def scan(self, test: Array, train: Array, pairing: Pairing) -> int:
-        return scan_codes(test, train, pairing)
+    def scan(self, test: Array, train: Array, pairing: Pairing) -> None:
+        scan_codes(test, train, pairing)
 
 
 def _packed(rows: Array, frame: Frame, codes: Array, *, is_test: bool) -> Packed:
@@ -83,9 +84,9 @@ def pack_codes(
             row = group * members + member
             peak = frame_row(rows, row, frame, values, 0)
             if peak > bound.CEILING:
-                bound.set_unbounded(terms, row)  # its scale is 0, so any codes will do
+                bound.set_unbounded(terms, row)  # it survives whatever its codes are
                 continue
-            scale = np.float32(max(peak, bound.FLOOR) / LARGEST_CODE)
+            scale = np.float32(max(peak / LARGEST_CODE, _LEAST_SCALE))
             errors, squares, sums = _round_row(values, scale, words)
             error = np.sqrt(errors * (1 + 2 * (width + 2) * bound.ROUNDOFF))
             bound.set_terms(terms, row, scale, error, np.float64(scale) * scale * squares, 0.0)
@@ -113,11 +114,11 @@ def _tile_products(tiles: Array, tile: int, panels: Array, panel: int) -> Any:
 
 
 @kernel
-def scan_codes(tiles: Array, panels: Array, pairing: Pairing) -> int:
+def scan_codes(tiles: Array, panels: Array, pairing: Pairing) -> None:
     """Hold each panel in the first-level cache while all the tiles pass by."""
     rows, gates, masks = range(len(pairing.test)), pairing.gates, pairing.masks
     open_gates(pairing, rows)
-    wasted = 0
+    queued = 0
     for panel in range(len(panels)):
         terms = bound.panel_terms(pairing.train_terms, panel * PANEL)
         for tile in range(len(tiles)):
@@ -129,5 +130,5 @@ def scan_codes(tiles: Array, panels: Array, pairing: Pairing) -> int:
             mark_survivors(d, terms, gates, masks, row + 3)
             mark_survivors(e, terms, gates, masks, row + 4)
             mark_survivors(f, terms, gates, masks, row + 5)
-        wasted += rescore_panel(pairing, rows, panel * PANEL)
-    return wasted
+        queued = queue_survivors(pairing, rows, panel * PANEL, queued)
+    rescore_queue(pairing, queued)

@@ -17,6 +17,7 @@ from knnpipe.jit import routine, step
 LANES = 8
 QUEUE_LENGTH = 512
 MASK_LANES = 64
+_PREFETCHED = 128  # columns; the CPU follows a longer row by itself
 
 
 class Pairing(NamedTuple):
@@ -36,6 +37,7 @@ class Pairing(NamedTuple):
     masks: Array  # for each test row, its survivors in the current panel
     queue: Array  # (test row, train row) pairs
     rescored: Array  # the distances of the pairs in the queue
+    wasted: Array  # one number: the pairs that were rescored and entered no heap
 
 
 @step
@@ -85,8 +87,8 @@ def _distances(test: Array, train: Array, queue: Array, first: int) -> Any:
 
 
 @routine
-def rescore_queue(pairing: Pairing, count: int) -> int:
-    """Rescore the first `count` pairs in the queue, and count those that enter no heap."""
+def rescore_queue(pairing: Pairing, count: int) -> None:
+    """Rescore the first `count` pairs in the queue, and narrow the gates of those that enter."""
     queue, distances = pairing.queue, pairing.distances
     for spare in range(count, count + LANES):  # idle lanes must still read rows that exist
         queue[spare, 0] = queue[spare, 1] = 0
@@ -101,15 +103,23 @@ def rescore_queue(pairing: Pairing, count: int) -> int:
         ):
             set_gate(pairing.gates, pairing.test_terms, row, distances[slot, 0], pairing.unit)
             wasted -= 1
-    return wasted
+    pairing.wasted[0] += wasted
+
+
+@step
+def _enqueue(pairing: Pairing, place: int, test_row: int, train_row: int) -> None:
+    pairing.queue[place, 0], pairing.queue[place, 1] = test_row, train_row
+    width = pairing.test.shape[1]
+    for column in range(0, min(width, _PREFETCHED), 16):
+        simd.prefetch(pairing.test, test_row * width + column)
+        simd.prefetch(pairing.train, train_row * width + column)
 
 
 @routine
-def rescore_panel(pairing: Pairing, rows: range, first: int) -> int:
-    """Rescore what the masks of some test rows let through of a panel, and count the waste."""
-    masks, queue = pairing.masks, pairing.queue
+def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> int:
+    """Add what the masks let through of a panel to `count` queued pairs; return their number."""
+    masks = pairing.masks
     present = -1 if first + PANEL <= len(pairing.train) else (1 << len(pairing.train) - first) - 1
-    wasted = count = 0
     for start in range(rows.start, rows.stop, MASK_LANES):
         hits = simd.nonzero(simd.load_part(masks, start, MASK_LANES, rows.stop - start))
         while hits:
@@ -117,9 +127,14 @@ def rescore_panel(pairing: Pairing, rows: range, first: int) -> int:
             hits &= hits - 1
             mask = masks[row] & present
             while mask:
-                queue[count, 0], queue[count, 1] = row, first + simd.lowest_bit(mask)
+                _enqueue(pairing, count, row, first + simd.lowest_bit(mask))
                 mask &= mask - 1
                 count += 1
             if count > QUEUE_LENGTH - PANEL - LANES:
-                wasted, count = wasted + rescore_queue(pairing, count), 0
-    return wasted + rescore_queue(pairing, count) if count else wasted
+                rescore_queue(pairing, count)
+                count = 0
+    # A longer queue rescores faster, but its pairs cannot narrow their gates while they wait.
+    if count >= max(LANES, len(rows) // 16):
+        rescore_queue(pairing, count)
+        count = 0
+    return count

@@ -7,7 +7,7 @@ import numpy as np
 
 from knnpipe.arrays import Array, aligned_empty, round_up
 from knnpipe.search import simd
-from knnpipe.search.bound import PANEL, Frame
+from knnpipe.search.bound import PANEL, SCALE, Frame
 from knnpipe.jit import step
 from knnpipe.search.rescore import Pairing
 
@@ -41,8 +41,8 @@ class Screen(ABC):
         """Pack train rows."""
 
     @abstractmethod
-    def scan(self, test: Array, train: Array, pairing: Pairing) -> int:
-        """Screen all pairs of packed rows, rescore the survivors, and count the waste."""
+    def scan(self, test: Array, train: Array, pairing: Pairing) -> None:
+        """Screen all pairs of packed rows, and rescore the survivors."""
 
 
 def blank_terms(rows: int) -> Array:
@@ -50,6 +50,7 @@ def blank_terms(rows: int) -> Array:
     padded = round_up(rows + TILE, PANEL)
     terms = aligned_empty((3, padded), np.float32)
     terms[:, rows:] = 0
+    terms[SCALE, rows:] = 1
     return terms
 
 

@@ -133,6 +133,30 @@ def store(array: Any, index: Any, vector: Any) -> Any:
 
 
 @_operation
+def store_part(array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """Write at most `count` lanes."""
+
+    def emit(builder: Any, _: Any, data: Any, index: Any, vector: Any, count: Any) -> None:
+        address = _address(builder, data, index, vector.type)
+        wanted = _first_lanes(builder, count, vector.type.count)
+        name = f"llvm.masked.store.{_suffix(vector.type)}.p0"
+        _call(builder, name, ir.VoidType(), vector, address, _I32(1), wanted)
+
+    return types.none, emit
+
+
+@_operation
+def prefetch(array: Any, index: Any) -> Any:
+    """Start to bring an element's cache line in."""
+
+    def emit(builder: Any, _: Any, data: Any, index: Any) -> None:
+        address = builder.bitcast(builder.gep(data, [index]), _I8.as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
+    return types.none, emit
+
+
+@_operation
 def convert(vector: Any, dtype: Any) -> Any:
     """Change each lane's type. Floats become integers by rounding to the nearest."""
     source, target = vector.element, dtype.instance_type
@@ -163,8 +187,10 @@ def _define_arithmetic(symbol: Any, instruction: str) -> None:
         return getattr(builder, prefix + instruction)(*values)
 
 
-for _symbol in (operator.add, operator.sub, operator.mul):
-    _define_arithmetic(_symbol, _symbol.__name__)
+_define_arithmetic(operator.add, "add")
+_define_arithmetic(operator.sub, "sub")
+_define_arithmetic(operator.mul, "mul")
+_define_arithmetic(operator.truediv, "div")
 
 
 @_operation
@@ -222,6 +248,30 @@ def _bits(builder: Any, flags: Any) -> Any:
 def not_above(left: Any, right: Any) -> Any:
     """Return a bit for each lane, set unless left > right. So a NaN sets its bit."""
     return types.int64, lambda b, _, *values: _bits(b, b.fcmp_unordered("<=", *values))
+
+
+@_operation
+def above(left: Any, right: Any) -> Any:
+    """Return a bit for each lane, set if left > right."""
+
+    def emit(builder: Any, _: Any, *values: Any) -> Any:
+        is_float = isinstance(left.element, types.Float)
+        compare = builder.fcmp_ordered if is_float else builder.icmp_signed
+        return _bits(builder, compare(">", *values))
+
+    return types.int64, emit
+
+
+@_operation
+def select(bits: Any, if_set: Any, otherwise: Any) -> Any:
+    """Take each lane from one of two vectors, as its bit says."""
+
+    def emit(builder: Any, kind: Any, bits: Any, *vectors: Any) -> Any:
+        flags = builder.trunc(bits, ir.IntType(kind.count))
+        flags = builder.bitcast(flags, ir.VectorType(ir.IntType(1), kind.count))
+        return builder.select(flags, *vectors)
+
+    return if_set, emit
 
 
 @_operation

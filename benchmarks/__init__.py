@@ -1,0 +1,1 @@
+"""knnpipe beside its peers. `make bench` runs `python -m benchmarks`."""

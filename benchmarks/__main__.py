@@ -1,0 +1,60 @@
+"""Run the benchmarks, print their tables, and put them into docs/performance.md."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+import click
+
+from benchmarks import from_zarr, in_memory
+from benchmarks.cases import CASES
+
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+ON_DISK = {
+    "from-zarr": from_zarr.against_faiss,
+    "growth": from_zarr.growth,
+    "memory": from_zarr.memory,
+}
+PACKAGES = ("numba", "numpy", "zarr", "dask", "faiss-cpu", "scikit-learn", "scikit-learn-intelex")
+
+
+def machine():
+    from llvmlite.binding import get_host_cpu_name
+
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    yield f"{os.cpu_count()} cores of a `{get_host_cpu_name()}` CPU, {platform.system()}."
+    yield f"Python {platform.python_version()}, {versions}."
+
+
+def show(section, lines, *, record):
+    """Print a section as it is measured, and replace what stands between its marks in the page."""
+    click.echo(f"\n## {section}\n")
+    text = ""
+    for line in lines:
+        click.echo(line)
+        text += line + "\n"
+    if record:
+        marks = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
+        PAGE.write_text(marks.sub(lambda found: found[1] + text + found[2], PAGE.read_text()))
+
+
+@click.command()
+@click.argument("only", nargs=-1, type=click.Choice(["in-memory", *ON_DISK, *CASES]))
+@click.option("--data", default="build/bench", show_default=True, help="Where to keep the stores.")
+@click.option("--record", is_flag=True, help="Write the tables into docs/performance.md.")
+def main(only, data, record):
+    """Run all the benchmarks, or ONLY some sections or in-memory cases."""
+    only = only or ["in-memory", *ON_DISK]
+    show("machine", machine(), record=record)
+    cases = [case for case in CASES if case in only or "in-memory" in only]
+    if cases:
+        show("in-memory", in_memory.report(cases), record=record and "in-memory" in only)
+    for section, run in ON_DISK.items():
+        if section in only:
+            show(section, run(data), record=record)
+
+
+main()
