@@ -43,6 +43,11 @@ def as_slice(span: range, origin: int = 0) -> slice:
     return slice(span.start - origin, span.stop - origin)
 
 
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return a dtype in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
     """Allocate an array that starts on a cache line, so that no vector load straddles two."""
     buffer = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 def execute(command: str, options: Options, *, whole_process: bool = False) -> Result:
     """Run `predict` or `neighbors`. The memory cap is on the whole process, or on this call."""
     started = time.perf_counter()
-    job = open_job(command, options)
+    job = open_job(command, options, keeps_result=options.out is None and not whole_process)
     destination = None
     if options.out is not None:
         destination = Destination(open_folder(options.out), command, overwrite=options.overwrite)

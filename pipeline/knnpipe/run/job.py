@@ -21,6 +21,7 @@ from knnpipe.storage import Readable
 from knnpipe.voting.classes import Classes
 
 _CLASS_CHUNK_ROWS = 1 << 16
+_USUAL_CLASSES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Job:
         """The job as a plan sees it."""
         row_bytes = 1 + (16 * self.k if self.saves_neighbors else 0)
         row_bytes += 0 if self.labels is None else 8 + self.labels.dtype.itemsize
-        classes = self.classes or ()
+        # Room for these is set aside before the survey, so that the cap a refusal names holds.
+        classes = max(len(self.classes or ()), _USUAL_CLASSES) if self.labels is not None else 0
+        may_be_missing = self.labels is not None and self.labels.dtype.kind in "fO"
         return Shape(
             train=self.train.layout,
             test=self.test.layout,
@@ -73,9 +76,9 @@ class Job:
             itemsize=self.dtype.itemsize,
             result_row_bytes=row_bytes,
             keeps_result=self.keeps_result,
-            class_count=len(classes),
-            class_bytes=len(classes) * self.bytes_per_class,
-            reads_labels_by_block=self.has_missing_labels,
+            class_count=classes,
+            class_bytes=classes * self.bytes_per_class,
+            reads_labels_by_block=may_be_missing,
         )
 
     @property
@@ -119,7 +122,7 @@ class Job:
         return record | {"fingerprint": hashlib.sha256(summed.encode()).hexdigest()}
 
 
-def open_job(command: str, options: Options) -> Job:
+def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
     """Open the inputs, and refuse all that can be refused from their metadata."""
     votes = command == "predict"
     options.require("train", *(["test"] if votes else []))
@@ -148,7 +151,7 @@ def open_job(command: str, options: Options) -> Job:
         leaves_self_out="test" not in datasets,
         saves_neighbors=options.save_neighbors or not votes,
         drop_invalid=options.drop_invalid,
-        keeps_result=options.out is None,
+        keeps_result=keeps_result,
         folders=tuple(p.folder for p in places if p is not None and p.folder is not None),
     )
 

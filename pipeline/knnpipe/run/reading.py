@@ -81,5 +81,7 @@ def _leaner(reading: Reading) -> Reading | None:
     if can_shrink:
         parts = reading.decodes + 1 + reading.decodes // 8
         part_rows = ceil_divide(min(reading.layout.stripe_rows, reading.layout.rows), parts)
-        return replace(reading, window_rows=max(fewest_rows, part_rows))
+        return replace(
+            reading, window_rows=max(fewest_rows, min(part_rows, reading.window_rows - 1))
+        )
     return None

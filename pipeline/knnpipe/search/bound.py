@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.search import simd
 from knnpipe.jit import step
+from knnpipe.search import simd
 
 SCALE, RESIDUAL, NORM = range(3)  # the rows of an array of terms
 FACTOR, SLOPE, LIMIT = range(3)  # the columns of an array of gates: −2·scale, −2a, a² − ‖x̂‖²

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from knnpipe.arrays import Array, aligned_empty, ceil_divide, round_up
+from knnpipe.jit import kernel, step
 from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame, mark_survivors
-from knnpipe.jit import kernel, step
 from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
 from knnpipe.search.screen import LANES, TILE, Packed, Screen, blank_terms, frame_row
 

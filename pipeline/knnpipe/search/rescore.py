@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array
+from knnpipe.jit import routine, step
 from knnpipe.search import simd
 from knnpipe.search.bound import PANEL, set_gate
 from knnpipe.search.heaps import offer
-from knnpipe.jit import routine, step
 
 LANES = 8
 QUEUE_LENGTH = 512

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array, aligned_empty, round_up
+from knnpipe.jit import step
 from knnpipe.search import simd
 from knnpipe.search.bound import PANEL, SCALE, Frame
-from knnpipe.jit import step
 from knnpipe.search.rescore import Pairing
 
 LANES = 16

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from knnpipe.arrays import Array
+from knnpipe.arrays import Array, native
 from knnpipe.errors import InputError
 from knnpipe.sources.python_arrays import is_instance
 from knnpipe.sources.source import Source
@@ -35,7 +35,7 @@ def as_labels(values: Array, source: Source, first_row: int) -> tuple[Array, Arr
 
     Text comes back as an array of `str` objects. NaN and None are missing.
     """
-    values = values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False)
+    values = values.reshape(-1).astype(native(values.dtype), copy=False)
     present = np.ones(len(values), bool)
     if values.dtype.kind in "OTUS":
         values, present = _from_objects(values.tolist(), source, first_row)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from knnpipe.arrays import Array, as_slice, ceil_divide
+from knnpipe.arrays import Array, as_slice, ceil_divide, native
 from knnpipe.errors import InputError, describe
 from knnpipe.sources.source import Layout, Source
 from knnpipe.sources.zarr_chunks import BATCH_BYTES, Chunks, Position
@@ -28,7 +28,7 @@ class ZarrSource(Source):
             if "pickle" in map(codec_name, codecs_of(metadata)):
                 raise ValueError("it holds pickles, which could run any code")
             array = parse(metadata)
-            self.shape, self.dtype = tuple(array.shape), array.dtype.newbyteorder("=")
+            self.shape, self.dtype = tuple(array.shape), native(array.dtype)
             self._chunks = Chunks(folder, metadata)
         except Exception as error:  # Zarr raises many kinds for metadata that it cannot use
             raise InputError(

@@ -1,0 +1,42 @@
+"""What the right answer is, by means that share nothing with knnpipe."""
+
+from collections import Counter
+
+import numpy as np
+from numpy.testing import assert_array_equal
+from scipy.spatial.distance import cdist
+
+
+def flat(rows):
+    rows = np.asarray(rows)
+    return rows.reshape(len(rows), int(np.prod(rows.shape[1:]))).astype(np.float64)
+
+
+def nearest(train, test, k, usable=None):
+    """Return (indices, distances). Without test rows, each train row is left out of its own."""
+    distances = cdist(flat(train if test is None else test), flat(train))
+    if test is None:
+        np.fill_diagonal(distances, np.inf)
+    if usable is not None:
+        distances[:, ~usable] = np.inf
+    indices = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return indices, np.take_along_axis(distances, indices, axis=1)
+
+
+def vote(labels, indices):
+    """Return each row's commonest label, the smallest on a tie, and its share."""
+    tallies = [Counter(np.asarray(labels)[row].tolist()) for row in indices]
+    winners = [min(tally, key=lambda label: (-tally[label], label)) for tally in tallies]
+    return winners, [max(tally.values()) / tally.total() for tally in tallies]
+
+
+def assert_neighbors(result, train, test, k, usable=None):
+    indices, distances = nearest(train, test, k, usable)
+    assert_array_equal(result.indices[:], indices, strict=True)
+    assert_array_equal(result.distances[:], distances, strict=True)
+
+
+def assert_predictions(result, train, labels, test, k, usable=None):
+    winners, shares = vote(labels, nearest(train, test, k, usable)[0])
+    assert result.labels[:].tolist() == winners
+    assert result.confidence[:].tolist() == shares
