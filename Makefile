@@ -3,15 +3,35 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KNNPIPE ?= $(BIN)/knnpipe
+INSTALLED := $(if $(filter $(BIN)/knnpipe,$(KNNPIPE)),$(VENV)/has-all)
 
-.PHONY: help demo test lint bench clean
+.PHONY: help demo predict run-predict test lint bench clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 10
 
-demo: $(VENV)/has-all ## Make example data and classify it
-	$(BIN)/knnpipe make-data --config configs/example-data.toml
-	$(BIN)/knnpipe predict --config configs/predict.toml
+demo: $(INSTALLED) ## Make example data and classify it
+	$(KNNPIPE) make-data --config configs/example-data.toml
+	$(KNNPIPE) predict --config configs/predict.toml
+
+quoted = '$(subst ','\'',$(1))'
+option = $(if $(2),$(1) $(call quoted,$(2)))
+PREDICT = $(KNNPIPE) predict --overwrite $(call option,--train,$(TRAIN)) \
+	$(call option,--test,$(TEST)) $(call option,--out,$(OUT)) $(call option,-k,$(K)) \
+	$(call option,--config,$(CONFIG))
+
+# knnpipe knows whether its result matches the inputs and options; Make would see only times.
+ifneq ($(filter predict,$(MAKECMDGOALS)),)
+STALE := $(shell $(PREDICT) --check >/dev/null 2>&1 \
+	$(and $(CONFIG),$(OUT),&& [ -z "$$(find $(call quoted,$(CONFIG)) -newer $(call quoted,$(OUT)) 2>/dev/null)" ]) \
+	|| echo run-predict)
+endif
+
+predict: $(STALE) ## Classify unless up to date: TRAIN=... TEST=... OUT=... [K=...] [CONFIG=...]
+
+run-predict: $(INSTALLED)
+	$(PREDICT)
 
 test: $(VENV)/has-dev ## Run the tests
 	$(BIN)/pytest -n 2
@@ -21,11 +41,11 @@ lint: $(VENV)/has-dev ## Run ruff on all code, and mypy on the source
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-bench ## Race the peers and rewrite docs/performance.md; ONLY="d128 from-zarr" just prints some
+bench: $(VENV)/has-bench ## Race the peers and update docs/performance.md; ONLY="d128 from-zarr" prints a few
 	$(BIN)/python -m benchmarks $(or $(ONLY),--record)
 
 clean: ## Remove the environment, the demo and the benchmark's data
-	rm -rf $(VENV) build dist
+	rm -rf .venv build dist
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

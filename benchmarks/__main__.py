@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import from_zarr, in_memory
+from benchmarks import from_zarr, in_memory, long_runs
 from benchmarks.cases import CASES
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
@@ -16,6 +16,9 @@ ON_DISK = {
     "from-zarr": from_zarr.against_faiss,
     "growth": from_zarr.growth,
     "memory": from_zarr.memory,
+    "cluster": long_runs.cluster,
+    "latency": long_runs.latency,
+    "resume": long_runs.resume,
 }
 PACKAGES = ("numba", "numpy", "zarr", "dask", "faiss-cpu", "scikit-learn", "scikit-learn-intelex")
 

@@ -39,7 +39,7 @@ def predict(train, test, out, *flags, **environment):
     )
 
 
-def _medians(usages):
+def medians(usages):
     return [statistics.median(column) for column in zip(*usages, strict=True)]
 
 
@@ -48,7 +48,7 @@ def against_faiss(folder):
     ours, theirs = Path(folder, "knnpipe.zarr"), Path(folder, "faiss.zarr")
     script = sys.executable, Path(__file__).with_name("faiss_stream.py"), train, test, theirs, K
     turns = [(predict(train, test, ours), measure(*script)) for _ in range(ROUNDS + 1)][1:]
-    (our_seconds, our_peak), (their_seconds, their_peak) = map(_medians, zip(*turns, strict=True))
+    (our_seconds, our_peak), (their_seconds, their_peak) = map(medians, zip(*turns, strict=True))
     agree = np.mean(zarr.open_array(ours / "labels")[:] == zarr.open_array(theirs)[:])
     yield "| 10,000 × 1,000,000 × 128, k = 10 | time | peak memory |"
     yield "| --- | ---: | ---: |"
@@ -64,7 +64,7 @@ def growth(folder):
     yield "| --- | ---: | ---: |"
     for test_rows, train_rows in [(10_000, 1_000_000), (100_000, 1_000_000), (10_000, 10_000_000)]:
         inputs = store(folder, train_rows), store(folder, test_rows, seed=1)
-        seconds, _ = _medians(predict(*inputs, Path(folder, "knnpipe.zarr")) for _ in range(3))
+        seconds, _ = medians(predict(*inputs, Path(folder, "knnpipe.zarr")) for _ in range(3))
         each = seconds * 1e10 / (test_rows * train_rows)
         yield f"| {test_rows:,} × {train_rows:,} | {seconds:.1f} s | {each:.2f} s |"
 

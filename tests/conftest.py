@@ -1,12 +1,17 @@
+import json
+import uuid
 from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from helpers import normal, write_group
+import knnpipe
+from helpers import normal, snapshot, summary_of, write_group
 from knnpipe.run import plan
 from knnpipe.search import band
+from servers import s3_options, s3_server
 
 settings.register_profile(
     "seeded",
@@ -46,3 +51,47 @@ def data(tmp_path, monkeypatch):
     write_group("test.zarr", test, truth, chunks=(100, 8))
     command = ["predict", "--train", "train.zarr", "--test", "test.zarr", "--out", "pred.zarr"]
     return SimpleNamespace(train=train, test=test, labels=labels, truth=truth, command=command)
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    with pytest.MonkeyPatch.context() as patch, s3_server().running() as server:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, data):
+    """Put train.zarr and test.zarr in a new bucket of a loopback S3 server."""
+    options, bucket = s3_options(_s3_server.url), uuid.uuid4().hex
+    files = fsspec.filesystem("s3", **options, use_listings_cache=False)
+    files.mkdir(bucket)
+    for name in ("train.zarr", "test.zarr"):
+        files.pipe({f"{bucket}/{name}/{key}": value for key, value in snapshot(name).items()})
+    command = [f"s3://{bucket}/{word}" if ".zarr" in word else word for word in data.command]
+    command += ["--storage-options", json.dumps(options)]
+    yield SimpleNamespace(
+        server=_s3_server, files=files, url=f"s3://{bucket}", options=options, command=command
+    )
+    _s3_server.hook = lambda request: None
+
+
+@pytest.fixture(scope="session")
+def _long_inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    knnpipe.make_data(folder, train_rows=600_000, test_rows=12_000, width=64)
+    inputs = ["--train", folder / "train.zarr", "--test", folder / "test.zarr"]
+    command = ["predict", *inputs, "-k", 10, "--save-neighbors", "--quiet"]
+    summary_of(*command, "--out", folder / "pred.zarr")
+    return folder, command
+
+
+@pytest.fixture
+def long_job(_long_inputs, tmp_path, monkeypatch):
+    """A job of some seconds on one band of test rows, and the files of its undisturbed result."""
+    folder, command = _long_inputs
+    monkeypatch.chdir(tmp_path)
+    expected = snapshot(folder / "pred.zarr")
+    return SimpleNamespace(
+        folder=folder, command=[*command, "--out", "pred.zarr"], expected=expected
+    )

@@ -56,7 +56,8 @@ def summary_of(*words, **options):
 def assert_refused(done, *phrases, status=2):
     """Check that a run ended with one line that has these phrases."""
     assert (done.returncode, done.stdout) == (status, ""), done.stderr
-    [line] = done.stderr.splitlines()
+    line, *more = done.stderr.splitlines()
+    assert not more, done.stderr
     assert line.startswith("Error: ")
     for phrase in phrases:
         assert phrase in line
@@ -67,3 +68,24 @@ def smallest_cap(function, *arguments, **options):
     with pytest.raises(knnpipe.InputError) as refusal:
         function(*arguments, **options, memory=1)
     return int(re.search(r"--memory (\d+)MiB", str(refusal.value))[1])
+
+
+def faulty(fault, cue, *words):
+    """Return the command for a run of the program that meets a fault."""
+    return [
+        sys.executable,
+        str(Path(__file__).with_name("faulty.py")),
+        fault,
+        *map(str, [cue, *words]),
+    ]
+
+
+def start(*words, **environment):
+    """Start the installed program, and do not wait for it."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([KNNPIPE, *map(str, words)], env=os.environ | environment, **pipes)
+
+
+def ended(process):
+    stdout, stderr = process.communicate(timeout=120)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

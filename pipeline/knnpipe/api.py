@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import ParamSpec
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
 
 from knnpipe.options import Input, Options, PathLike, with_config
 from knnpipe.results.result import Result
@@ -41,16 +41,20 @@ def predict(
     allow_unwritten: bool = False,
     memory: int | str | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    check: bool = False,
     quiet: bool = True,
     config: PathLike | None = None,
 ) -> Result:
     """Label each test row by a majority vote of its k nearest train rows.
 
     Args:
-        train: The train features: a path, or a NumPy, Zarr, Dask, xarray or SciPy sparse array.
-            A Zarr group stands for its array `X`. Axes after the first are flattened.
+        train: The train features: a path, a URL, or a NumPy, Zarr, Dask, xarray or SciPy sparse
+            array. A Zarr group stands for its array `X`. Axes after the first are flattened.
         test: The test features, likewise.
         labels: The train labels: whole numbers, booleans or text. By default, the group's `y`.
         test_labels: The true labels, for `Result.accuracy`. By default, the test group's `y`.
@@ -60,9 +64,14 @@ def predict(
         drop_invalid: Skip train rows with NaN or infinity instead of refusing them.
         allow_unwritten: Accept long runs of rows that have no chunk, as the fill value.
         memory: A cap on what the call adds to the process, in bytes or as "1GiB".
-        workers: The number of threads. By default, the cores available.
+        workers: The number of local threads. By default, a current `distributed.Client` is
+            used if there is one, and otherwise the cores available.
+        scheduler: The address of a Dask scheduler to run on.
+        scheduler_file: A file that a Dask scheduler has written its address to.
+        storage_options: Passed to fsspec, for the paths that are URLs.
         overwrite: Replace an earlier knnpipe result at `out`.
         dry_run: Return only the plan, as `Result.summary`.
+        check: Only tell whether `out` holds this call's result, as `summary["up_to_date"]`.
         quiet: Set it to False for a progress bar.
         config: A TOML file of these options, for those that the call leaves out.
 
@@ -86,8 +95,12 @@ def neighbors(
     allow_unwritten: bool = False,
     memory: int | str | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    check: bool = False,
     quiet: bool = True,
     config: PathLike | None = None,
 ) -> Result:
@@ -112,6 +125,7 @@ def make_data(
     classes: int = 10,
     seed: int = 0,
     workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     quiet: bool = True,
     config: PathLike | None = None,

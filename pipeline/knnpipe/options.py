@@ -3,11 +3,13 @@
 `--help` is built from it, so this module imports nothing heavy.
 """
 
+import contextlib
 import difflib
+import json
 import numbers
 import os
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -16,7 +18,10 @@ from knnpipe.errors import InputError, describe
 
 Input: TypeAlias = Any  # a path, or a NumPy, Zarr, Dask, xarray or SciPy sparse array
 PathLike: TypeAlias = str | os.PathLike[str]
-Kind: TypeAlias = Literal["SOURCE", "PATH", "N", "SIZE", "flag"]
+Kind: TypeAlias = Literal["SOURCE", "PATH", "N", "SIZE", "ADDRESS", "JSON", "flag"]
+
+
+_WEB = {"http", "https"}
 
 
 def _option(kind: Kind, text: str, default: Any = None, *, least: int = 1) -> Any:
@@ -27,7 +32,7 @@ def _flag(text: str) -> Any:
     return _option("flag", text, False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # a repr would show credentials
 class Options:
     """Every option of every command. A command's function says which of them it takes."""
 
@@ -46,8 +51,12 @@ class Options:
         "SIZE", "Cap on resident memory, such as 1GiB.  [default: from what is available]"
     )
     workers: int | None = _option("N", "Threads to use.  [default: the cores available]")
+    scheduler: str | None = _option("ADDRESS", "Run on the Dask cluster with this scheduler.")
+    scheduler_file: PathLike | None = _option("PATH", "Run on the cluster that this file names.")
+    storage_options: Any = _option("JSON", "Passed to fsspec, for the paths that are URLs.")
     overwrite: bool = _flag("Replace what knnpipe wrote there before.")
     dry_run: bool = _flag("Print the plan, from metadata alone, and stop.")
+    check: bool = _flag("Only tell whether --out is up to date: exit with 0 if so, else with 1.")
     quiet: bool = _flag("Show no progress and no notes.")
     json: bool = _flag("Print one JSON summary on stdout.")
     config: PathLike | None = _option("PATH", "A TOML file of these options. Flags win over it.")
@@ -69,6 +78,18 @@ class Options:
         """The cap, which checking has turned into a number."""
         return None if self.memory is None else int(self.memory)
 
+    def storage_options_for(self, location: Input) -> dict[str, Any]:
+        """Return a URL's storage options: those under its protocol's name, or else all.
+
+        A web server gets all only if no other kind of URL is in use, so that it sees no keys.
+        """
+        options, protocol = self.storage_options or {}, _protocol(location)
+        places = self.train, self.test, self.labels, self.test_labels, self.out
+        in_use = set(map(_protocol, places)) - {"", "file"}
+        if "::" not in protocol and in_use & options.keys():
+            return dict(options.get(protocol, {}))
+        return {} if protocol in _WEB and in_use - _WEB else dict(options)
+
     def require(self, *names: str) -> None:
         """Refuse to go on without these options."""
         for name in names:
@@ -79,6 +100,10 @@ class Options:
 
 
 FIELDS = {option.name: option for option in fields(Options)}
+
+
+def _protocol(location: Input) -> str:
+    return location.partition("://")[0] if isinstance(location, str) and "://" in location else ""
 
 
 def flag_of(name: str) -> str:
@@ -103,6 +128,12 @@ def _checked(name: str, value: Any) -> Any:
             return size
         case "SIZE":
             wanted = "a size such as 512MiB or 4GB"
+        case "JSON":
+            return _table(name, value)
+        case "ADDRESS" if isinstance(value, str) and value:
+            return value
+        case "ADDRESS":
+            wanted = "an address such as tcp://host:8786"
         case "PATH" | "SOURCE" if isinstance(value, str | os.PathLike) and os.fspath(value):
             return os.fspath(value)
         case "SOURCE" if not isinstance(value, str | numbers.Number):
@@ -110,6 +141,14 @@ def _checked(name: str, value: Any) -> Any:
         case _:
             wanted = "a path"
     raise InputError(f"{name} is {value!r}, but it must be {wanted}.")
+
+
+def _table(name: str, value: Any) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):  # the message leaves the value out: it may hold credentials
+        raise InputError(f"""{name} must be a JSON object, such as '{{"anon": true}}'.""")
+    return dict(value)
 
 
 def _size_in_bytes(value: Any) -> int | None:

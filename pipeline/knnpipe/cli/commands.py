@@ -16,8 +16,9 @@ from knnpipe.options import FIELDS, Options, flag_of, with_config
 
 Summary = dict[str, Any]
 
-_SEARCHING = ("drop_invalid", "allow_unwritten", "memory", "workers", "dry_run")
-_WRITING = ("overwrite", "config", "json", "quiet")
+_SEARCHING = ("drop_invalid", "allow_unwritten", "memory", "workers", "scheduler", "scheduler_file")
+_ASKING = ("dry_run", "check")
+_WRITING = ("storage_options", "overwrite", "config", "json", "quiet")
 
 
 class _InOrder(click.Group):
@@ -59,6 +60,9 @@ def _command(*names: str) -> Callable[[Callable[[Options], Summary]], click.Comm
             except (KnnpipeError, OSError, MemoryError) as error:
                 click.echo(f"Error: {_message(error)}", err=True)
                 context.exit(2 if isinstance(error, InputError) else 1)
+            except KeyboardInterrupt:
+                click.echo("Interrupted. Run the same command again to go on.", err=True)
+                context.exit(1)
 
         name = function.__name__.replace("_", "-")
         params: list[click.Parameter] = list(map(_flag, names))
@@ -78,7 +82,9 @@ def _run(function: Callable[[Options], Summary], options: Options) -> None:
     if options.json:
         click.echo(json.dumps(summary))
     else:
-        click.echo(reports.plan(summary) if options.dry_run else reports.outcome(summary, options))
+        click.echo(reports.in_words(summary, options))
+    if options.check and not summary["up_to_date"]:
+        sys.exit(1)
 
 
 def _message(error: BaseException) -> str:
@@ -92,7 +98,7 @@ def _message(error: BaseException) -> str:
 def _search(command: str, options: Options) -> Summary:
     from knnpipe.run.execute import execute
 
-    return dict(execute(command, options, whole_process=True).summary)
+    return dict(execute(command, options, is_program=True).summary)
 
 
 @_command("out", "train_rows", "test_rows", "width", "classes", "seed", "workers", *_WRITING)
@@ -107,12 +113,21 @@ def make_data(options: Options) -> Summary:
 
 
 @_command(
-    "train", "test", "out", "k", "labels", "test_labels", "save_neighbors", *_SEARCHING, *_WRITING
+    "train",
+    "test",
+    "out",
+    "k",
+    "labels",
+    "test_labels",
+    "save_neighbors",
+    *_SEARCHING,
+    *_ASKING,
+    *_WRITING,
 )
 def predict(options: Options) -> Summary:
     """Label test rows by a vote of their nearest train rows.
 
-    A SOURCE is the path of a Zarr array, or of a group with features X and labels y.
+    A SOURCE is the path or URL of a Zarr array, or of a group with features X and labels y.
 
     \b
     Example:
@@ -121,7 +136,7 @@ def predict(options: Options) -> Summary:
     return _search("predict", options)
 
 
-@_command("train", "test", "out", "k", *_SEARCHING, *_WRITING)
+@_command("train", "test", "out", "k", *_SEARCHING, *_ASKING, *_WRITING)
 def neighbors(options: Options) -> Summary:
     """Find the nearest train rows of each test row.
 

@@ -4,10 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from knnpipe.options import Options
+from knnpipe.storage.requests import without_credentials
 
 
-def plan(summary: Mapping[str, Any]) -> str:
-    """Describe what a run would do."""
+def in_words(summary: Mapping[str, Any], options: Options) -> str:
+    """Describe a command's summary."""
+    out = without_credentials(str(options.out))
+    if options.check:
+        return f"{out} is {'up to date' if summary['up_to_date'] else 'missing or out of date'}."
+    return _plan(summary) if options.dry_run else _outcome(summary, out)
+
+
+def _plan(summary: Mapping[str, Any]) -> str:
     from dask.utils import format_bytes
 
     lines = {
@@ -22,9 +30,8 @@ def plan(summary: Mapping[str, Any]) -> str:
     return "\n".join(f"{title:<8} {line.format(**summary)}" for title, line in lines.items())
 
 
-def outcome(summary: Mapping[str, Any], options: Options) -> str:
-    """Describe what a run did."""
-    lines = [f"Wrote {summary['rows']:,} rows to {options.out} in {summary['seconds']:.1f} s."]
+def _outcome(summary: Mapping[str, Any], out: str) -> str:
+    lines = [f"Wrote {summary['rows']:,} rows to {out} in {summary['seconds']:.1f} s."]
     if invalid := summary.get("rows_invalid"):
         lines.append(f"Rows with NaN or infinity, marked false in `valid`: {invalid:,}")
     if (accuracy := summary.get("accuracy")) is not None:

@@ -1,36 +1,43 @@
-"""The place that `--out` names: what may be replaced there, and how a result arrives whole.
+"""The place that `--out` names: what may be replaced there, and who may work on it.
 
 A run works in OUT.partial/run-IDENTITY, beside the result. Runs that differ in their options or
 inputs differ in identity, so not even a task that outlives its run can write into another's.
 """
 
 import contextlib
-import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from knnpipe.errors import InputError
-from knnpipe.results import lease
-from knnpipe.results.outputs import STAGED_GROUP
+from knnpipe.results import lease, publishing
 from knnpipe.results.schema import (
     FORMAT_VERSION,
     GROUP_METADATA,
+    Manifest,
     chunk_keys,
     metadata_keys,
     read_record,
 )
-from knnpipe.storage import Folder, Readable
+from knnpipe.storage import Folder, LocalFolder, Readable
 
 WORK_SUFFIX = ".partial"
 _RUN_PREFIX = "run-"
-_WORK_ENTRIES = (_RUN_PREFIX, lease.PREFIX, "draft-")
+_WORK_ENTRY = re.compile(
+    f"({_RUN_PREFIX}|{lease.PREFIX}|{publishing.NOTICE_PREFIX}|draft-)[0-9a-f]{{32}}"
+)
 _DATA_COMMANDS = ("make-data",)  # they write inputs, which a result must not replace
+_ELSEWHERE = "or choose another --out"
 
 
 class Destination:
     """A folder to publish a group in."""
 
-    def __init__(self, folder: Folder, command: str, *, overwrite: bool) -> None:
+    def __init__(self, folder: Readable, command: str, *, overwrite: bool) -> None:
+        if not isinstance(folder, Folder):
+            raise InputError(f"{folder.name} can only be read. Choose another --out.")
+        if "/" not in folder.address.rpartition("://")[2]:
+            raise InputError(f"{folder.name} is a whole bucket. Give a folder inside it as --out.")
         self.folder, self._command, self._overwrite = folder, command, overwrite
         self._work = folder.beside(WORK_SUFFIX)
         self._lease = lease.Lease(self._work, folder.name)
@@ -43,76 +50,113 @@ class Destination:
                     f"The output {self.folder.name} overlaps the input {source.name}. "
                     "Choose an --out that is apart from the inputs."
                 )
-        if self._work.is_file() or not all(map(_is_work_entry, self._work.entries())):
+        if self._work.is_file() or not all(map(_WORK_ENTRY.fullmatch, self._work.entries())):
             raise InputError(
                 f"knnpipe needs {self._work.name} to work in, but it holds something else. "
-                "Move that away, or choose another --out."
+                f"Move that away, {_ELSEWHERE}."
             )
-        self._check_replaceable()
+        # If there is work, the result may be this very job's, from a run killed as it tidied up.
+        self._check_replaceable(overwrite=self._overwrite or self._work.exists())
 
-    def _check_replaceable(self) -> None:
+    def _check_replaceable(self, *, overwrite: bool) -> None:
         name = self.folder.name
-        if not (self.folder.is_file() or self.folder.entries()):
+        if not self.folder.exists():
             return
-        record = read_record(self.folder.read(GROUP_METADATA))
-        if record is None:
+        record = self.record()
+        manifests = publishing.interrupted_manifests(self._work)
+        if record is not None:
+            self._check_record(record, overwrite=overwrite)
+            manifests = [record["arrays"]]
+        elif self.folder.is_file() or (not manifests and any(self.folder.files())):
             raise InputError(
                 f"{name} exists and is no knnpipe result, so not even --overwrite replaces it. "
-                "Move it away, or choose another --out."
+                f"Move it away, {_ELSEWHERE}."
             )
+        ours = {key for manifest in manifests for key in _files_of(manifest)}
+        for key in self.folder.files():
+            if key not in ours and not (record and key == GROUP_METADATA):
+                raise InputError(
+                    f"{name} holds {key}, which knnpipe did not write and will not delete. "
+                    f"Move that away, {_ELSEWHERE}."
+                )
+
+    def _check_record(self, record: Mapping[str, Any], *, overwrite: bool) -> None:
+        name = self.folder.name
         if (record["command"] in _DATA_COMMANDS) != (self._command in _DATA_COMMANDS):
             raise InputError(
                 f"{name} was written by knnpipe {record['command']}, so {self._command} does not "
-                "replace it. Move it away, or choose another --out."
+                f"replace it. Move it away, {_ELSEWHERE}."
             )
-        if not self._overwrite:
-            raise InputError(f"{name} exists. Pass --overwrite to replace it.")
         if record["format_version"] != FORMAT_VERSION:
-            raise InputError(f"{name} is from a newer knnpipe. Upgrade, or choose another --out.")
-        manifest = record["arrays"]
-        ours = {GROUP_METADATA, *metadata_keys(manifest), *chunk_keys(manifest)}
-        for key in self.folder.files():
-            if key not in ours:
-                raise InputError(
-                    f"{name} holds {key}, which knnpipe did not write and will not delete. "
-                    "Move that away, or choose another --out."
-                )
+            raise InputError(f"{name} is from a newer knnpipe. Upgrade, {_ELSEWHERE}.")
+        if not overwrite:
+            raise InputError(f"{name} exists. Pass --overwrite to replace it.")
+
+    def record(self) -> dict[str, Any] | None:
+        """Return what the published result says of how it was made, if there is one."""
+        return read_record(self.folder.read(GROUP_METADATA))
+
+    def _holds_whole(self, identity: str) -> bool:
+        record = self.record()
+        if record is None or record.get("fingerprint") != identity:
+            return False
+        return set(self.folder.files()).issuperset(_files_of(record["arrays"]))
+
+    def is_current(self, identity: str) -> bool:
+        """Tell whether a run of this identity has ended here, and its result is still whole."""
+        return self._holds_whole(identity) and _run_name(identity) not in self._work.entries()
 
     @contextlib.contextmanager
-    def claim(self, identity: str) -> Iterator[Folder]:
-        """Keep other runs out, and yield the folder for this run's work."""
-        run = _RUN_PREFIX + identity[:32]
+    def claim(self, identity: str) -> Iterator[Folder | None]:
+        """Keep other runs out, and yield the folder for this run's work.
+
+        It yields None if a killed run of this identity had already published.
+        """
+        run, had_work = _run_name(identity), self._work.exists()
         try:
             with self._lease:
-                self._check_replaceable()
-                try:
+                was_cut_short = run in self._work.entries() or (had_work and not self._overwrite)
+                if was_cut_short and self._holds_whole(identity):
+                    self._tidy_up()
+                    yield None
+                else:
+                    self._check_replaceable(overwrite=self._overwrite)
                     yield self._work.child(run)
-                finally:
-                    self._work.remove(run)
         finally:
             self._work.prune()
 
+    def discard(self, identity: str) -> None:
+        """Remove a run's work."""
+        self._work.remove_folder(_run_name(identity))
+
     def publish(self, run: Folder, metadata: Mapping[str, bytes]) -> None:
         """Give a run's staged chunks their metadata, and put the group in place."""
-        for key, data in metadata.items():
-            run.write(f"{STAGED_GROUP}/{key}", data)
-        self._check_replaceable()
-        self._lease.confirm()
-        run.remove("replaced")
-        if self.folder.exists():
-            os.rename(self.folder.address, run.child("replaced").address)
-        os.rename(run.child(STAGED_GROUP).address, self.folder.address)
-        for entry in self._work.entries():
-            if _is_work_entry(entry) and not entry.startswith(lease.PREFIX):
-                self._work.remove(entry)
+        self._check_replaceable(overwrite=self._overwrite)
+        if isinstance(self.folder, LocalFolder):
+            publishing.by_renaming(run, self.folder, metadata, self._lease.confirm)
+        else:
+            publishing.by_copying(run, self.folder, self._work, metadata, self._lease.confirm)
+        self._tidy_up()
+
+    def _tidy_up(self) -> None:
+        for entry in sorted(filter(_WORK_ENTRY.fullmatch, self._work.entries())):
+            if entry.startswith(_RUN_PREFIX):
+                self._work.remove_folder(entry)
+            elif not entry.startswith(lease.PREFIX):
+                self._work.remove_files([entry])
 
     def open(self) -> dict[str, Any]:
         """Return the published arrays, unread."""
         import zarr
 
-        return dict(zarr.open_group(self.folder.address, mode="r").arrays())
+        options = getattr(self.folder, "options", None)
+        location = getattr(self.folder, "url", self.folder.address)
+        return dict(zarr.open_group(location, mode="r", storage_options=options).arrays())
 
 
-def _is_work_entry(name: str) -> bool:
-    prefix, _, token = name.partition("-")
-    return f"{prefix}-" in _WORK_ENTRIES and len(token) == 32
+def _run_name(identity: str) -> str:
+    return _RUN_PREFIX + identity[:32]
+
+
+def _files_of(manifest: Manifest) -> list[str]:
+    return [*metadata_keys(manifest), *chunk_keys(manifest)]

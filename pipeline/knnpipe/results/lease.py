@@ -47,11 +47,11 @@ class Lease:
         if self._heart.is_alive():
             self._heart.join()
         with contextlib.suppress(OSError):  # a lease that stays behind only expires
-            self._folder.remove(self._key)
+            self._folder.remove_files([self._key])
 
     def confirm(self) -> None:
         """Refuse to go on if this run stalled for so long that another took its place."""
-        if self._key not in self._folder.entries():
+        if self._folder.read(self._key) is None:
             raise RunError(
                 f"Another run took over {self._result_name} while this one was stalled. "
                 "Let that one finish, or choose another --out."
@@ -80,7 +80,7 @@ class Lease:
                 state = _parse(text)
                 first_text, since = seen.setdefault(key, (text, time.monotonic()))
                 if self._is_dead(state) or time.monotonic() - since > EXPIRY_SECONDS:
-                    self._folder.remove(key)
+                    self._folder.remove_files([key])
                 # Of two runs that ask at once, the one with the smaller key goes ahead.
                 elif state and text != first_text and (state["holding"] or key < self._key):
                     raise RunError(

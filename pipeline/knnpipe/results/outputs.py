@@ -39,7 +39,9 @@ class StagedOutput:
     fields: Mapping[str, Field]
 
     def write(self, rows: range, arrays: Mapping[str, Array]) -> None:
+        files = {}
         for name, values in arrays.items():
             field = self.fields[name]
             key = chunk_key(name, len(field.shape), rows.start // field.chunk_rows)
-            self.folder.write(f"{STAGED_GROUP}/{key}", field.encode(values))
+            files[f"{STAGED_GROUP}/{key}"] = field.encode(values)
+        self.folder.write_all(files)

@@ -49,6 +49,16 @@ class Field:
         return bytes(numcodecs.CRC32C().encode(numcodecs.Zstd(_ZSTD_LEVEL).encode(chunk)))
 
 
+def is_intact(chunk: bytes | None) -> bool:
+    """Tell whether a chunk's bytes are there, and match their checksum."""
+    import numcodecs
+
+    try:
+        return chunk is not None and len(numcodecs.CRC32C().decode(chunk)) > 0
+    except (ValueError, RuntimeError):
+        return False
+
+
 def chunk_key(name: str, axes: int, chunk: int) -> str:
     """Return where an array's chunk lies in the group."""
     return f"{name}/c/{chunk}" + "/0" * (axes - 1)

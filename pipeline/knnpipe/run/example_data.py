@@ -18,7 +18,7 @@ from knnpipe.results.result import Result
 from knnpipe.results.schema import Field, metadata_files
 from knnpipe.run.machine import local_resources
 from knnpipe.run.threads import start_threads
-from knnpipe.storage import open_folder
+from knnpipe.storage import Folder, open_folder
 
 _CHUNK_BYTES = 4 * MIB
 _MOST_CENTRE_VALUES = 1 << 26
@@ -36,10 +36,10 @@ def make_example_data(options: Options) -> Result:
             f"{_MOST_CENTRE_VALUES:,}. Use fewer of either."
         )
     folder, sizes = (
-        open_folder(options.out),
+        open_folder(options.out, options.storage_options_for(options.out)),
         {"train": options.train_rows, "test": options.test_rows},
     )
-    if folder.is_file():
+    if isinstance(folder, Folder) and folder.is_file():
         raise InputError(f"{folder.name} is a file. Give a folder as --out.")
     destinations = {
         name: Destination(folder.child(f"{name}.zarr"), "make-data", overwrite=options.overwrite)
@@ -51,7 +51,7 @@ def make_example_data(options: Options) -> Result:
     shape, spread = (options.classes, options.width), _SEPARATION / (2 * options.width) ** 0.5
     centres = np.random.default_rng(options.seed).standard_normal(shape, np.float32) * spread
     chunk_rows = max(1, _CHUNK_BYTES // (4 * max(options.width, 2)))
-    workers = local_resources(options.workers, None, whole_process=False).threads
+    workers = local_resources(options.workers, None, is_program=False).threads
     with (
         start_threads(workers) as threads,
         progress_bar("Writing", sum(sizes.values()), quiet=options.quiet) as advance,
@@ -70,6 +70,7 @@ def make_example_data(options: Options) -> Result:
             }
             identity = hashlib.sha256(json.dumps([name, record]).encode()).hexdigest()
             with destinations[name].claim(identity) as work:
+                assert work is not None  # the record has no fingerprint that could match
                 write = functools.partial(
                     _write_chunk, StagedOutput(work, fields), centres, (options.seed, part), advance
                 )

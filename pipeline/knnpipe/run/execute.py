@@ -1,101 +1,96 @@
 """The steps of a run, in order. Whatever can be refused is refused before the search begins."""
 
+import contextlib
 import logging
+import sys
 import time
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from knnpipe.arrays import MIB, Array, as_slice, cut
+from knnpipe.arrays import MIB, as_slice, cut
 from knnpipe.errors import InputError, RunError
 from knnpipe.options import Options
 from knnpipe.progress import progress_bar
 from knnpipe.results.destination import Destination
 from knnpipe.results.outputs import MemoryOutput, Output, StagedOutput
 from knnpipe.results.result import Result
+from knnpipe.results.saved import SavedWork
 from knnpipe.results.schema import metadata_files
 from knnpipe.run.job import Job, open_job
-from knnpipe.run.labelling import survey_labels
-from knnpipe.run.machine import Resources, local_resources
-from knnpipe.run.plan import Plan, make_plan
-from knnpipe.run.tasks import finish, load_band, search
-from knnpipe.run.threads import Threads, start_threads
-from knnpipe.search.band import screens_for
-from knnpipe.search.heaps import Heaps
+from knnpipe.run.local import LocalRunner
+from knnpipe.run.machine import local_resources
+from knnpipe.run.preparing import find_backlog, with_classes
+from knnpipe.run.runner import Runner
+from knnpipe.search.band import SCREENS, screens_for
 from knnpipe.sources.features import check_written
 from knnpipe.storage import open_folder
-from knnpipe.voting.classes import Classes
 
 log = logging.getLogger(__name__)
 
 
-def execute(command: str, options: Options, *, whole_process: bool = False) -> Result:
-    """Run `predict` or `neighbors`. The memory cap is on the whole process, or on this call."""
+class _InputChangedError(RunError):
+    """The run's work rests on two versions of an input, so none of it may be kept."""
+
+
+def execute(command: str, options: Options, *, is_program: bool = False) -> Result:
+    """Run `predict` or `neighbors`, as the whole program or as one call within another."""
     started = time.perf_counter()
-    job = open_job(command, options, keeps_result=options.out is None and not whole_process)
+    job = open_job(command, options, keeps_result=options.out is None and not is_program)
     destination = None
     if options.out is not None:
-        destination = Destination(open_folder(options.out), command, overwrite=options.overwrite)
+        folder = open_folder(options.out, options.storage_options_for(options.out))
+        destination = Destination(folder, command, overwrite=options.overwrite)
+    if options.check:
+        identity = job.record(job.fingerprints())["fingerprint"]
+        return Result({"up_to_date": destination is not None and destination.is_current(identity)})
+    if destination is not None:
         destination.check(job.folders)
-    resources = local_resources(options.workers, options.memory_bytes, whole_process=whole_process)
-    plan = make_plan(job.shape, resources)
-    if options.dry_run:
-        _note_costs(job, plan, resources)
-        return Result(plan.describe() | {"screen": screens_for(job.train.width)[0].name})
 
-    record = job.record() if destination else {}
-    if not options.allow_unwritten:
-        check_written(job.train)
-        check_written(job.test)
-    with start_threads(plan.threads) as threads:
-        job = _with_classes(threads, job, plan, resources)
-    plan = make_plan(job.shape, resources)
-    _note_costs(job, plan, resources)
-
-    if destination is None:
-        output = MemoryOutput(job.fields())
-        summary = _run_bands(job, plan, output, quiet=options.quiet)
-        arrays = _in_own_dtype(job, output.arrays, summary)
-    else:
-        with destination.claim(record["fingerprint"]) as work:
-            summary = _run_bands(job, plan, StagedOutput(work, job.fields()), quiet=options.quiet)
-            _check_unchanged(job, record)
-            fields = job.fields()
-            if _stays_boolean(job, summary):
-                fields["labels"] = replace(fields["labels"], dtype=np.dtype(bool), fill=False)
-            destination.publish(work, metadata_files(fields, record))
-        arrays = destination.open()
-    return Result(summary | {"seconds": round(time.perf_counter() - started, 3)}, arrays)
+    with _runner_for(job, options, is_program=is_program) as runner:
+        if options.dry_run:
+            _note_costs(job, runner)
+            return Result(runner.describe(job) | {"screen": screens_for(job.train.width)[0].name})
+        runner.plan(job)
+        inputs = job.fingerprints(only_stored=destination is None)
+        if not options.allow_unwritten:
+            check_written(job.train)
+            check_written(job.test)
+        job = with_classes(runner, job)
+        _note_costs(job, runner)
+        if destination is None:
+            output = MemoryOutput(job.fields())
+            counts = _search(runner, job, inputs, SavedWork(None), output, quiet=options.quiet)
+            arrays = job.in_own_dtype(output.arrays, counts["invalid"])
+        else:
+            counts = _search_and_publish(runner, job, inputs, destination, quiet=options.quiet)
+            arrays = {} if is_program else destination.open()
+    return Result(_summary(job, counts, time.perf_counter() - started), arrays)
 
 
-def _with_classes(threads: Threads, job: Job, plan: Plan, resources: Resources) -> Job:
-    """Check all the labels, and return the job with its classes."""
-    if job.labels is None or plan.labels is None:
-        return job
-    spare = resources.memory - resources.overhead - plan.labels.memory
-    rows = range(len(job.labels))
-    survey = survey_labels(threads, job.labels, plan.labels, rows, spare // job.bytes_per_class)
-    if not survey.labelled:
-        raise InputError(f"Every label in {job.labels.name} is missing. Give labelled train rows.")
-    if job.test_labels is not None and plan.test_labels is not None:
-        truth = survey_labels(
-            threads, job.test_labels, plan.test_labels, range(len(job.test)), None
-        )
-        if truth.is_text not in (None, survey.is_text):
-            text, numbers = (survey, truth) if survey.is_text else (truth, survey)
-            raise InputError(
-                f"{text.name} holds text, but {numbers.name} holds numbers, so no prediction could "
-                "be right. Give train and test labels of one kind."
+@contextlib.contextmanager
+def _runner_for(job: Job, options: Options, *, is_program: bool) -> Iterator[Runner]:
+    runner: Runner | None = None
+    with contextlib.ExitStack() as stack:
+        # Unless distributed is loaded, there can be no current client.
+        if options.scheduler or options.scheduler_file or "distributed" in sys.modules:
+            from knnpipe.run.cluster.connecting import cluster_runner
+
+            runner = stack.enter_context(cluster_runner(job, options))
+        yield runner or LocalRunner(
+            local_resources(
+                options.workers,
+                options.memory_bytes,
+                is_program=is_program,
+                is_remote=job.is_remote,
             )
-    classes = Classes(survey.classes)
-    return replace(job, classes=classes, has_missing_labels=survey.labelled < len(rows))
+        )
 
 
-def _note_costs(job: Job, plan: Plan, resources: Resources) -> None:
-    if plan.threads < resources.threads:
-        log.info(f"The memory is enough for {plan.threads} of {resources.threads} threads.")
+def _note_costs(job: Job, runner: Runner) -> None:
+    plan = runner.plan(job)
+    if plan.threads < runner.resources.threads:
+        log.info(f"The memory is enough for {plan.threads} of {runner.resources.threads} threads.")
     for source, reading in ((job.train, plan.train), (job.test, plan.test)):
         if reading.decodes > 1:
             stripe = min(reading.layout.stripe_rows, len(source)) * reading.layout.row_bytes
@@ -106,65 +101,73 @@ def _note_costs(job: Job, plan: Plan, resources: Resources) -> None:
             )
 
 
-def _run_bands(job: Job, plan: Plan, output: Output, *, quiet: bool) -> dict[str, Any]:
-    counts: Counter[str] = Counter()
-    screens: Counter[str] = Counter()
-    with (
-        start_threads(plan.threads) as threads,
-        progress_bar("Searching", len(job.test), quiet=quiet) as advance,
-    ):
-        for span in cut(range(len(job.test)), plan.band_rows):
-            heaps, worth = Heaps.empty(len(span), job.k), len(span) / len(job.train)
-            band = load_band(threads, job, plan, span, heaps)
-            search(
-                threads,
-                job,
-                plan,
-                band,
-                [range(len(job.train))],
-                lambda rows, shares, worth=worth: advance(len(rows) * worth / shares),
+def _search_and_publish(
+    runner: Runner, job: Job, inputs: dict[str, str], destination: Destination, *, quiet: bool
+) -> Counter[str]:
+    record = job.record(inputs)
+    with destination.claim(record["fingerprint"]) as work:
+        if work is None:
+            return Counter((destination.record() or {})["counts"], resumed=len(job.test))
+        saved = SavedWork(work)
+        try:
+            saved.start()
+            counts = _search(
+                runner, job, inputs, saved, StagedOutput(work, job.fields()), quiet=quiet
             )
-            screens += band.pairs_by_screen
-            del band
-            counts += finish(threads, job, plan, span, heaps, output)
-            del heaps
+        except (InputError, RunError) as error:
+            with contextlib.suppress(OSError):
+                if isinstance(error, _InputChangedError) or saved.is_empty():
+                    destination.discard(record["fingerprint"])
+            raise
+        record["counts"] = {name: counts[name] for name in ("invalid", "scored", "correct")}
+        destination.publish(work, metadata_files(job.fields(counts["invalid"]), record))
+    return counts
+
+
+def _search(
+    runner: Runner,
+    job: Job,
+    inputs: dict[str, str],
+    saved: SavedWork,
+    output: Output,
+    *,
+    quiet: bool,
+) -> Counter[str]:
+    backlog = find_backlog(runner, job, saved)
+    if backlog.rows_resumed:
+        log.info(f"Resuming: {backlog.rows_done / len(job.test):.0%} of the search is saved.")
+    try:
+        with progress_bar(
+            "Searching", len(job.test), quiet=quiet, done=backlog.rows_done
+        ) as advance:
+            counts = backlog.counts + runner.search(job, saved, backlog, output, advance)
+    except InputError:
+        _check_unchanged(job, inputs)  # a chunk that is being rewritten can look damaged
+        raise
+    _check_unchanged(job, inputs)
     if job.classes is not None:
         for rows in cut(range(len(job.classes)), job.fields()["classes"].chunk_rows):
             output.write(rows, {"classes": job.classes.values[as_slice(rows)]})
+    return counts + Counter(resumed=backlog.rows_resumed)
+
+
+def _check_unchanged(job: Job, inputs: dict[str, str]) -> None:
+    for name, fingerprint in job.fingerprints(only_stored=True).items():
+        if fingerprint != inputs[name]:
+            raise _InputChangedError(
+                f"{job.sources[name].name} changed during the run. Run again once it is at rest."
+            )
+
+
+def _summary(job: Job, counts: Counter[str], seconds: float) -> dict[str, Any]:
+    screens = [screens_for(job.train.width)[0], *SCREENS]
     summary = {
         "rows": len(job.test),
-        "rows_resumed": 0,
+        "rows_resumed": counts["resumed"],
         "rows_invalid": counts["invalid"],
-        "screen": max(
-            screens, key=screens.__getitem__, default=screens_for(job.train.width)[0].name
-        ),
+        "seconds": round(seconds, 3),
+        "screen": max((screen.name for screen in screens), key=counts.__getitem__),
     }
     if job.test_labels is not None:
         summary["accuracy"] = counts["correct"] / counts["scored"] if counts["scored"] else None
     return summary
-
-
-def _check_unchanged(job: Job, record: dict[str, Any]) -> None:
-    for name, source in job.sources.items():
-        if source.folder is not None and source.fingerprint() != record["inputs"][name]:
-            raise RunError(f"{source.name} changed during the run. Run again once it is at rest.")
-
-
-def _stays_boolean(job: Job, summary: dict[str, Any]) -> bool:
-    """Boolean labels are voted as int8, for the fill, and are the same bytes if none is used."""
-    is_boolean = job.classes is not None and job.classes.values.dtype == bool
-    return is_boolean and not summary["rows_invalid"]
-
-
-def _in_own_dtype(job: Job, arrays: dict[str, Array], summary: dict[str, Any]) -> dict[str, Array]:
-    """Give in-memory labels the kind of array that the train labels came in."""
-    if job.labels is None:
-        return arrays
-    if _stays_boolean(job, summary):
-        return arrays | {"labels": arrays["labels"].view(bool)}
-    if (kind := job.labels.dtype.kind) in "TUS":
-        text = {
-            name: arrays[name].astype("T" if kind == "T" else str) for name in ("labels", "classes")
-        }
-        return arrays | {n: np.char.encode(v) if kind == "S" else v for n, v in text.items()}
-    return arrays

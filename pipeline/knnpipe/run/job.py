@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from knnpipe.arrays import Array
 from knnpipe.errors import InputError
 from knnpipe.options import Options
 from knnpipe.results.schema import FORMAT_VERSION, Field
@@ -38,6 +39,7 @@ class Job:
     saves_neighbors: bool
     drop_invalid: bool
     keeps_result: bool
+    is_remote: bool  # some source, or the result, is
     folders: tuple[Readable, ...]  # the inputs' places, which no output may overlap
     # Known once the labels have been surveyed:
     classes: Classes | None = None
@@ -76,6 +78,7 @@ class Job:
             itemsize=self.dtype.itemsize,
             result_row_bytes=row_bytes,
             keeps_result=self.keeps_result,
+            is_remote=self.is_remote,
             class_count=classes,
             class_bytes=classes * self.bytes_per_class,
             reads_labels_by_block=may_be_missing,
@@ -87,8 +90,11 @@ class Job:
         is_text = self.labels is not None and self.labels.dtype.kind in "OTUS"
         return 2 * TEXT_BYTES if is_text else 32
 
-    def fields(self) -> dict[str, Field]:
-        """Return the arrays of the result."""
+    def fields(self, rows_invalid: int | None = None) -> dict[str, Field]:
+        """Return the arrays of the result, as they are written or, given the count, published.
+
+        Boolean labels are written as int8, to have a fill. With no fill, the bytes are booleans.
+        """
         rows, chunk_rows = len(self.test), self.shape.chunk_rows
 
         def per_sample(dtype: Any, fill: Any, *more: int) -> Field:
@@ -102,13 +108,33 @@ class Job:
         if self.classes is not None:
             table, values = self.classes.table, self.classes.values
             fields["labels"] = per_sample(table.dtype, table[-1])
+            if values.dtype == bool and rows_invalid == 0:
+                fields["labels"] = per_sample(bool, False)
             fields["confidence"] = per_sample(np.float64, np.nan)
             fields["classes"] = Field(
                 values.shape, ("class",), values.dtype, values[0], _CLASS_CHUNK_ROWS
             )
         return fields
 
-    def record(self) -> dict[str, Any]:
+    def in_own_dtype(self, arrays: dict[str, Array], rows_invalid: int) -> dict[str, Array]:
+        """Give labels in memory the kind of array that the train labels came in."""
+        if self.labels is None:
+            return arrays
+        if (kind := self.labels.dtype.kind) not in "TUS":
+            dtype = self.fields(rows_invalid)["labels"].dtype
+            return arrays | {"labels": arrays["labels"].astype(dtype, copy=False)}
+        text = {n: arrays[n].astype("T" if kind == "T" else str) for n in ("labels", "classes")}
+        return arrays | {n: np.char.encode(v) if kind == "S" else v for n, v in text.items()}
+
+    def fingerprints(self, *, only_stored: bool = False) -> dict[str, str]:
+        """Return each input's fingerprint. One in memory takes a pass over all its values."""
+        return {
+            name: source.fingerprint()
+            for name, source in self.sources.items()
+            if source.folder is not None or not only_stored
+        }
+
+    def record(self, inputs: dict[str, str]) -> dict[str, Any]:
         """Return what decides the result's values, and the identity that sums it up."""
         options = {
             "k": self.k,
@@ -116,7 +142,6 @@ class Job:
             "save_neighbors": self.saves_neighbors,
             "drop_invalid": self.drop_invalid,
         }
-        inputs = {name: source.fingerprint() for name, source in self.sources.items()}
         record = {"command": self.command, "options": options, "inputs": inputs}
         summed = json.dumps([record, FORMAT_VERSION, self.shape.chunk_rows])
         return record | {"fingerprint": hashlib.sha256(summed.encode()).hexdigest()}
@@ -127,7 +152,7 @@ def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
     votes = command == "predict"
     options.require("train", *(["test"] if votes else []))
     datasets = {
-        name: open_dataset(given, name)
+        name: open_dataset(given, name, options.storage_options_for(given))
         for name in ("train", "test", "labels", "test_labels")
         if (given := getattr(options, name)) is not None
     }
@@ -141,6 +166,7 @@ def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
             f"There are no labels for {train.name}. Pass --labels, or give a group with X and y."
         )
     places = (*datasets.values(), train, test, labels, truth)
+    folders = tuple(p.folder for p in places if p is not None and p.folder is not None)
     return Job(
         command=command,
         train=train,
@@ -152,7 +178,8 @@ def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
         saves_neighbors=options.save_neighbors or not votes,
         drop_invalid=options.drop_invalid,
         keeps_result=keeps_result,
-        folders=tuple(p.folder for p in places if p is not None and p.folder is not None),
+        is_remote=any(folder.is_remote for folder in folders) or "://" in str(options.out),
+        folders=folders,
     )
 
 

@@ -84,9 +84,8 @@ def neighbor_codes(
     threads: Threads, labels: Source, plan: Plan, classes: Classes, indices: Array
 ) -> Array:
     """Return the code of each neighbour's label, reading only the windows that hold one."""
-    reading, codes = plan.labels, np.full(indices.shape, NO_CLASS, np.int32)
-    assert reading is not None
-    chunks = [as_slice(rows) for rows in cut(range(len(indices)), plan.shape.chunk_rows)]
+    reading, codes = plan.reading_of("labels"), np.full(indices.shape, NO_CLASS, np.int32)
+    chunks = [as_slice(rows) for rows in cut(range(len(indices)), plan.chunk_rows)]
     shares = min(
         len(chunks), plan.shares(len(indices), ceil_divide(len(labels), reading.piece_rows))
     )

@@ -1,6 +1,7 @@
 """What this machine, or this container, has to offer."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from knnpipe.arrays import MIB
 
 # Measured with CPython 3.11 and 3.13 on Linux; the memory tests hold real runs to these.
 PROCESS_BYTES = 248 * MIB  # the interpreter, the libraries, and the compiler at its peak
+REMOTE_BYTES = 96 * MIB  # the libraries that speak to object storage, and their buffers
 FIRST_CALL_BYTES = 128 * MIB  # what loading and compiling adds to a process that has imported us
 
 _SHARE_OF_FREE = 0.8
@@ -16,45 +18,65 @@ _SHARE_OF_FREE = 0.8
 
 @dataclass(frozen=True)
 class Resources:
-    """The threads and memory that one process may use."""
+    """The threads and memory that a job may use in one process."""
 
     threads: int
     memory: int
     baseline: int | None  # what the process needs before any rows; None if the cap is on one call
     is_chosen: bool = True  # by the user, and not from what happened to be free
+    sharers: int = 1  # tasks in the process, each with a plan of its own
+    worker_share: float | None = None  # of a Dask worker's limit, if that is what sets the memory
 
     @property
-    def overhead(self) -> int:
-        """The part of the memory that holds no rows."""
-        if self.baseline is not None:
-            return self.baseline
-        return min(self.memory // 2, FIRST_CALL_BYTES)
+    def for_rows(self) -> int:
+        """The memory that is left for one plan."""
+        overhead = (
+            min(self.memory // 2, FIRST_CALL_BYTES) if self.baseline is None else self.baseline
+        )
+        return (self.memory - overhead) // self.sharers
 
-    def cap_for(self, work_bytes: int) -> int:
-        """Return the smallest cap that leaves this much for rows."""
-        if self.baseline is not None:
-            return self.baseline + work_bytes
-        return work_bytes + min(work_bytes, FIRST_CALL_BYTES)
+    def cap_for(self, for_rows: int) -> int:
+        """Return the smallest cap that leaves this much for each plan."""
+        overhead = min(for_rows, FIRST_CALL_BYTES) if self.baseline is None else self.baseline
+        return overhead + for_rows * self.sharers
+
+    def shortage(self, for_rows: int) -> str:
+        """Say that a plan needs more than there is, and how to get it."""
+        share = self.worker_share or 1
+        need, have = math.ceil(self.cap_for(for_rows) / share / MIB), self.memory / share / MIB
+        if self.worker_share:
+            return (
+                f"A worker's memory limit of {have:,.0f}MiB is too small for {self.sharers} "
+                f"thread(s). Start workers with --memory-limit {need}MiB or more"
+            )
+        if self.is_chosen:
+            return f"The memory cap of {have:,.0f}MiB is too small. Use --memory {need}MiB or more"
+        return (
+            f"This job needs {need}MiB of memory, but {have:,.0f}MiB is available. Make more free"
+        )
 
 
-def local_resources(workers: int | None, memory: int | None, *, whole_process: bool) -> Resources:
-    """Fill in what the user left open."""
+def local_resources(
+    workers: int | None, memory: int | None, *, is_program: bool, is_remote: bool = False
+) -> Resources:
+    """Fill in what the user left open. A program's cap is on its whole process."""
     from dask.system import cpu_count
 
     return Resources(
         threads=workers or cpu_count(),
-        memory=memory or _free_memory(whole_process=whole_process),
-        baseline=PROCESS_BYTES if whole_process else None,
+        memory=memory or free_memory(is_program=is_program),
+        baseline=PROCESS_BYTES + REMOTE_BYTES * is_remote if is_program else None,
         is_chosen=memory is not None,
     )
 
 
-def _free_memory(*, whole_process: bool) -> int:
+def free_memory(*, is_program: bool) -> int:
+    """Return a cap that leaves room for others, from what the machine or container has."""
     import psutil
 
     held = psutil.Process().memory_info().rss
     free = min([psutil.virtual_memory().available, *(cap - held for cap in cgroup_limits())])
-    return int(_SHARE_OF_FREE * max(free, 0)) + (held if whole_process else 0)
+    return int(_SHARE_OF_FREE * max(free, 0)) + (held if is_program else 0)
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:

@@ -23,6 +23,7 @@ _GROUP_ROWS = 516
 _SHARE_ROWS = (1 << 10, 1 << 15)  # test rows in a task: enough to repay packing, few enough to stop
 _CHUNK_BYTES = 16 * MIB  # of a band, for each chunk of the result
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing
+_READERS = 6
 _USABLE = 0.9  # the allocator keeps some of what is freed
 
 
@@ -38,6 +39,7 @@ class Shape:
     itemsize: int  # of the floats that rows are held in
     result_row_bytes: int
     keeps_result: bool  # in memory
+    is_remote: bool = False
     class_count: int = 0
     class_bytes: int = 0
     reads_labels_by_block: bool = False  # to leave out the train rows that have none
@@ -59,12 +61,23 @@ class Plan:
 
     shape: Shape
     threads: int
+    readers: int  # more threads, which only wait for remote storage
     band_rows: int
     train: Reading  # its pieces are the blocks
     test: Reading  # its pieces are the groups
     labels: Reading | None
     test_labels: Reading | None
     memory: int  # the projected peak
+
+    @property
+    def chunk_rows(self) -> int:
+        """Rows in a chunk of the result."""
+        return self.shape.chunk_rows
+
+    def reading_of(self, source: str) -> Reading:
+        """Return how one of the job's sources is read, by its option's name."""
+        reading: Reading = getattr(self, source)
+        return reading
 
     def shares(self, test_rows: int, pieces: int) -> int:
         """Return the number of tasks among which one piece of the train set splits a band."""
@@ -104,7 +117,7 @@ class Plan:
 
 def make_plan(shape: Shape, resources: Resources) -> Plan:
     """Return the fastest plan that fits, or refuse with the smallest cap that would do."""
-    budget = int((resources.memory - resources.overhead) * _USABLE)
+    budget = int(resources.for_rows * _USABLE)
     for threads, block_bytes in _generous_to_lean(resources.threads):
         sizes = _Sizes(shape, threads, block_bytes)
         if sizes.least <= budget and sizes.scratch <= budget // 4:
@@ -127,7 +140,7 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
             break
         band_chunks -= ceil_divide(band_chunks, 16)
     memory = resources.cap_for(int((sizes.scratch + sizes.kept + held) / _USABLE))
-    return Plan(shape, threads, band_rows, *readings, memory)
+    return Plan(shape, threads, sizes.readers, band_rows, *readings, memory)
 
 
 def _generous_to_lean(threads: int) -> Iterator[tuple[int, int]]:
@@ -136,16 +149,12 @@ def _generous_to_lean(threads: int) -> Iterator[tuple[int, int]]:
 
 
 def _too_small(sizes: "_Sizes", resources: Resources) -> str:
-    need = ceil_divide(resources.cap_for(math.ceil(sizes.least / _USABLE) + 1), MIB)
-    have = f"{resources.memory / MIB:,.0f}MiB" if resources.memory >= MIB else "under 1MiB"
     hint = ""
     if sizes.shape.keeps_result and sizes.kept > sizes.least // 2:
         hint = ", or pass out= to keep the result on disk"
     elif sizes.least_reading > max(sizes.least // 2, 32 * MIB):
         hint = ", or store the inputs in smaller chunks"
-    if resources.is_chosen:
-        return f"The memory cap of {have} is too small. Use --memory {need}MiB or more{hint}."
-    return f"This job needs {need}MiB of memory, but {have} is available. Make more free{hint}."
+    return f"{resources.shortage(math.ceil(sizes.least / _USABLE) + 1)}{hint}."
 
 
 @dataclass(frozen=True)
@@ -155,6 +164,10 @@ class _Sizes:
     shape: Shape
     threads: int
     block_bytes: int
+
+    @property
+    def readers(self) -> int:
+        return max(_READERS, self.threads) if self.shape.is_remote else 0
 
     @property
     def block_rows(self) -> int:
@@ -174,7 +187,9 @@ class _Sizes:
             searching += shape.labels.decode_bytes + shape.labels.least_rows * shape.labels.itemsize
         rows = min(shape.chunk_rows, shape.test.rows)
         finishing = rows * (28 * shape.k + 2 * shape.result_row_bytes) + 8 * shape.class_count
-        return self.threads * max(searching, finishing + 2 * self.block_bytes)
+        saving = rows * shape.k * 120  # one thread at a time saves or restores a chunk's heaps
+        busy = self.threads * max(searching, finishing + 2 * self.block_bytes)
+        return busy + self.readers * finishing + (0 if shape.keeps_result else saving)
 
     @property
     def kept(self) -> int:
@@ -192,19 +207,22 @@ class _Sizes:
         """Plan to read the train set, the test set and the labels of each, one at a time."""
         shape, band_rows = self.shape, min(band_rows, self.shape.test.rows)
 
+        def read(layout: Layout, rows: int, piece_rows: int) -> Reading:
+            return plan_reading(layout, rows, piece_rows, self.threads + self.readers, budget)
+
         def of_labels(layout: Layout | None, rows: int) -> Reading | None:
             if layout is None:
                 return None
             piece_rows = max(1, self.block_bytes // (2 * layout.itemsize + 16))
-            return plan_reading(layout, rows, piece_rows, self.threads, budget)
+            return read(layout, rows, piece_rows)
 
         # With two groups for each thread, one is nearly always free.
         for_threads = ceil_divide(band_rows, 2 * self.threads if self.threads > 1 else 1)
         group_rows = min(_GROUP_ROWS, _GROUP_CODE_BYTES // shape.test.width, for_threads)
         group_rows = min(round_up(max(1, group_rows), TILE), self._most_group_rows)
         return (
-            plan_reading(shape.train, shape.train.rows, self.block_rows, self.threads, budget),
-            plan_reading(shape.test, band_rows, group_rows, self.threads, budget),
+            read(shape.train, shape.train.rows, self.block_rows),
+            read(shape.test, band_rows, group_rows),
             of_labels(shape.labels, shape.train.rows),
             of_labels(shape.test_labels, band_rows),
         )

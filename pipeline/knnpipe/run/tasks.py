@@ -1,18 +1,19 @@
-"""What happens to a band of test rows: it is loaded, searched, and finished into the output."""
+"""What happens to a band of test rows: it is searched, and then finished into the output."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
 from knnpipe.arrays import Array, as_slice, ceil_divide, cut, split
 from knnpipe.errors import InputError
 from knnpipe.results.outputs import Output
+from knnpipe.run import spans
 from knnpipe.run.job import Job
 from knnpipe.run.labelling import NO_LABEL, neighbor_codes, read_codes
-from knnpipe.run.plan import Plan
-from knnpipe.run.threads import Threads
+from knnpipe.run.runner import Context
+from knnpipe.run.spans import Spans
 from knnpipe.search.band import Band
 from knnpipe.search.heaps import NO_ROW, Heaps
 from knnpipe.sources.features import as_floats
@@ -21,64 +22,54 @@ from knnpipe.voting.classes import NO_CLASS
 from knnpipe.voting.vote import majority
 
 
-def load_band(threads: Threads, job: Job, plan: Plan, span: range, heaps: Heaps) -> Band:
-    """Read some test rows into a band that goes on from these heaps."""
-    band, dtype = (
-        Band(heaps, job.test.width, span.start if job.leaves_self_out else None),
-        job.dtype,
-    )
+def search(
+    context: Context,
+    span: range,
+    heaps: Heaps,
+    train: Spans,
+    on_scanned: Callable[[Band, range, int], None],
+) -> Counter[str]:
+    """Pass some train rows through the heaps of some test rows; count the pairs of each screen.
+
+    Each block is reported once for each of the shares in which it is scanned.
+    """
+    if not train:
+        return Counter()
+    job, plan, dtype = context.job, context.plan, context.job.dtype
+    band = Band(heaps, job.test.width, span.start if job.leaves_self_out else None)
+    shares = plan.shares(len(span), ceil_divide(spans.count(train), plan.train.piece_rows))
 
     def add(rows: range, values: Array) -> None:
         band.add(rows.start - span.start, *as_floats(values, dtype, job.test, rows.start))
 
-    threads.stream(job.test, plan.test, plan.test.windows_of(span), [add])
-    return band
-
-
-def search(
-    threads: Threads,
-    job: Job,
-    plan: Plan,
-    band: Band,
-    train_spans: Iterable[range],
-    on_scanned: Callable[[range, int], None],
-) -> None:
-    """Pass train rows through a band, and report each block once for each of so many shares."""
-    spans, dtype = list(train_spans), job.dtype
-    blocks = ceil_divide(sum(map(len, spans)), plan.train.piece_rows)
-    shares = plan.shares(len(band.heaps.indices), max(blocks, 1))
-
     def scan(share: int, rows: range, values: Array) -> None:
-        band.scan(
-            *_usable_rows(job, rows, *as_floats(values, dtype, job.train, rows.start)),
-            share,
-            shares,
-        )
-        on_scanned(rows, shares)
+        block, valid = as_floats(values, dtype, job.train, rows.start)
+        band.scan(*_usable_rows(job, rows, block, valid), share, shares)
+        on_scanned(band, rows, shares)
 
-    windows = (window for span in spans for window in plan.train.windows_of(span))
+    context.threads.stream(job.test, plan.test, plan.test.windows_of(span), [add])
+    windows = (window for rows in train for window in plan.train.windows_of(rows))
     consumers = [functools.partial(scan, share) for share in range(shares)]
-    threads.stream(job.train, plan.train, windows, consumers)
+    context.threads.stream(job.train, plan.train, windows, consumers)
+    return band.pairs_by_screen
 
 
 def _usable_rows(job: Job, rows: range, block: Array, valid: Array) -> tuple[Array, Array]:
     """Return the rows of a block that can be neighbours, and their numbers."""
-    numbers, labelled = np.arange(rows.start, rows.stop, dtype=np.int64), np.True_
+    numbers, usable = np.arange(rows.start, rows.stop, dtype=np.int64), valid
     if job.has_missing_labels and job.labels is not None:
-        labelled = as_labels(job.labels.read(rows), job.labels, rows.start)[1]
+        usable = valid & as_labels(job.labels.read(rows), job.labels, rows.start)[1]
     if not (valid.all() or job.drop_invalid):
         raise InputError(
             f"Row {numbers[~valid][0]} of {job.train.name} has NaN or infinity. Mend it, or pass "
             "--drop-invalid to skip such rows."
         )
-    usable = valid & labelled
     return (block, numbers) if usable.all() else (block[usable], numbers[usable])
 
 
-def finish(
-    threads: Threads, job: Job, plan: Plan, span: range, heaps: Heaps, output: Output
-) -> Counter[str]:
+def finish(context: Context, span: range, heaps: Heaps, output: Output) -> Counter[str]:
     """Write a searched band's results, and count its invalid, scored and correct rows."""
+    job, plan, threads = context.job, context.plan, context.threads
     slices = map(as_slice, split(range(len(span)), ceil_divide(len(span), plan.threads)))
     threads.map(lambda rows: heaps.rows(rows).sort(), slices)
     _check_enough_neighbors(job, heaps)
@@ -103,7 +94,9 @@ def finish(
         output.write(rows, arrays)
         return counts
 
-    return sum(threads.map(finish_chunk, cut(span, plan.shape.chunk_rows)), Counter())
+    counts = sum(threads.map(finish_chunk, cut(span, plan.chunk_rows)), Counter[str]())
+    context.saved.save_receipt(span, counts)
+    return counts
 
 
 def _check_enough_neighbors(job: Job, heaps: Heaps) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
@@ -24,26 +25,44 @@ Graph: TypeAlias = dict[Any, Any]
 _GRAPH_TASKS = 2048  # a longer stream is run as several graphs, one after the other
 
 
-@functools.cache
-def _native_pools() -> ThreadpoolController:
-    return ThreadpoolController()
+class _SerialBlas:
+    """Holds BLAS to one thread for as long as any run in this process needs that."""
+
+    def __init__(self) -> None:
+        self._lock, self._runs, self._limit = threading.Lock(), 0, contextlib.ExitStack()
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        return ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._runs:
+                self._limit.enter_context(self._libraries.limit(limits=1, user_api="blas"))
+            self._runs += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._runs -= 1
+            if not self._runs:
+                self._limit.close()
+
+
+_serial_blas = _SerialBlas()
 
 
 @contextlib.contextmanager
-def start_threads(count: int) -> Iterator["Threads"]:
-    """Yield threads for Dask to run tasks on. Meanwhile BLAS starts none of its own."""
-    with (
-        _native_pools().limit(limits=1, user_api="blas"),
-        ThreadPoolExecutor(count, "knnpipe") as pool,
-    ):
-        yield Threads(pool)
+def start_threads(count: int, readers: int = 0) -> Iterator["Threads"]:
+    """Yield threads for Dask to run tasks on, and some more that only wait for storage."""
+    with _serial_blas, ThreadPoolExecutor(count + readers, "knnpipe") as pool:
+        yield Threads(pool, count if readers else None)
 
 
 class Threads:
     """Runs graphs on a pool. Tasks share memory, so they mostly fill arrays and return nothing."""
 
-    def __init__(self, pool: ThreadPoolExecutor) -> None:
-        self._pool = pool
+    def __init__(self, pool: ThreadPoolExecutor, most_consumers: int | None) -> None:
+        self._pool, self._most_consumers = pool, most_consumers
 
     def _compute(self, graph: Graph, keys: list[Any]) -> Sequence[Any]:
         values: Sequence[Any] = dask.threaded.get(graph, keys, pool=self._pool, callbacks=())
@@ -77,6 +96,7 @@ class Threads:
         while True:
             graph: Graph = {}
             uses: list[list[Any]] = []
+            pieces: list[Any] = []
             for number, window in enumerate(remaining):
                 earlier = uses[-reading.windows] if number >= reading.windows else []
                 load = ("window", number)
@@ -89,18 +109,21 @@ class Threads:
                     graph |= fills | {load: _after(list(fills), np.asarray, out)}
                 else:
                     graph[load] = _after(earlier, source.read, window)
-                work = itertools.product(split(window, reading.piece_rows, PANEL), consumers)
-                tasks = {
-                    ("piece", number, n): (functools.partial(_hand, consumer, window, piece), load)
-                    for n, (piece, consumer) in enumerate(work)
-                }
-                graph |= tasks
-                uses.append(list(tasks))
+                first = len(pieces)
+                for piece in split(window, reading.piece_rows, PANEL):
+                    for consumer in consumers:
+                        # Consumers take turns in so many lanes, to leave threads free for reads.
+                        lanes = self._most_consumers
+                        turn = [pieces[-lanes]] if lanes and len(pieces) >= lanes else []
+                        pieces.append(("piece", len(pieces)))
+                        hand = functools.partial(_hand, consumer, window, piece)
+                        graph[pieces[-1]] = hand, load, turn
+                uses.append(pieces[first:])
                 if len(graph) >= _GRAPH_TASKS:
                     break
             if not graph:
                 return
-            self._compute(graph, list(itertools.chain(*uses)))
+            self._compute(graph, pieces)
 
 
 def _after(keys: list[Any], function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
@@ -108,5 +131,5 @@ def _after(keys: list[Any], function: Callable[..., Any], *arguments: Any) -> tu
     return lambda _: function(*arguments), keys
 
 
-def _hand(consumer: Consumer, window: range, piece: range, rows: Array) -> None:
+def _hand(consumer: Consumer, window: range, piece: range, rows: Array, _: Any) -> None:
     consumer(piece, rows[as_slice(piece, window.start)])

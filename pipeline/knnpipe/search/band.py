@@ -5,6 +5,7 @@ it past the groups in whatever order they come free. So a block is decoded and p
 all threads screen against the same, tightest, k-th distances.
 """
 
+import contextlib
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -100,6 +101,14 @@ class Band:
             )
             screen.scan(test.values, train.values, pairing)
             self._observe(screen, group, len(block), int(pairing.wasted[0]))
+
+    def snapshot(self, rows: slice) -> Heaps:
+        """Copy some rows' heaps while scans go on. Only one thread may do so at a time."""
+        with contextlib.ExitStack() as locks:
+            for group in self._groups:
+                if group.slots[0] < rows.stop and group.slots[-1] >= rows.start:
+                    locks.enter_context(group.lock)
+            return Heaps(*(array.copy() for array in self.heaps.rows(rows)))
 
     def _frame_for(self, block: Array) -> Frame:
         with self._lock:

@@ -33,6 +33,11 @@ class Heaps(NamedTuple):
         """Return a view of some test rows' heaps."""
         return Heaps(self.distances[selection], self.indices[selection])
 
+    def absorb(self, rows: Array, indices: Array, distances: Array) -> None:
+        """Offer train rows that these heaps have not met. A NaN marks its test row invalid."""
+        self.distances[rows[np.isnan(distances)]] = np.nan
+        _offer_all(self.distances, self.indices, rows, distances, indices)
+
     def sort(self) -> None:
         """Put each row's neighbours nearest first. They are no heaps afterwards."""
         _sort(self.distances, self.indices)
@@ -105,6 +110,14 @@ def offer(distances: Array, indices: Array, row: int, distance: float, index: in
     else:
         _replace_farthest(distances, indices, row, distances.shape[1], distance, index)
     return True
+
+
+@kernel
+def _offer_all(
+    distances: Array, indices: Array, rows: Array, offered: Array, numbers: Array
+) -> None:
+    for entry in range(len(rows)):
+        offer(distances, indices, rows[entry], offered[entry], numbers[entry])
 
 
 @kernel

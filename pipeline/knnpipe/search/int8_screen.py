@@ -89,7 +89,8 @@ def pack_codes(
             scale = np.float32(max(peak / LARGEST_CODE, _LEAST_SCALE))
             errors, squares, sums = _round_row(values, scale, words)
             error = np.sqrt(errors * (1 + 2 * (width + 2) * bound.ROUNDOFF))
-            bound.set_terms(terms, row, scale, error, np.float64(scale) * scale * squares, 0.0)
+            wide = np.float64(scale)
+            bound.set_terms(terms, row, wide, error, wide * wide * squares, 0.0)
             for word in range(word_count):
                 codes[group, word, member] = words[word] ^ flip
             if not is_test:

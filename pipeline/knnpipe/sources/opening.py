@@ -1,6 +1,7 @@
 """From what the user names to sources. Opening reads metadata only, and never creates anything."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,11 +54,13 @@ class Dataset:
         return source
 
 
-def open_dataset(given: Input, option: str) -> Dataset:
+def open_dataset(
+    given: Input, option: str, storage_options: Mapping[str, Any] | None = None
+) -> Dataset:
     """Open the value of an option: a path, or an object from Python."""
     folder: Readable
     if isinstance(given, str):
-        folder = open_folder(given)
+        folder = open_folder(given, storage_options)
     elif is_instance(given, "zarr", "Array") or is_instance(given, "zarr", "Group"):
         from knnpipe.sources.zarr_stores import folder_of
 

@@ -39,7 +39,7 @@ def array_source(array: Any, name: str) -> Source:
 
 class _SlicedSource(Source):
     def __init__(self, array: Any, name: str) -> None:
-        self._array, self.name = array, name
+        self.array, self.name = array, name
         self.shape, self.dtype = tuple(array.shape), np.dtype(array.dtype)
 
     @property
@@ -50,7 +50,7 @@ class _SlicedSource(Source):
         return np.asarray(rows)
 
     def read(self, rows: range) -> Array:
-        return self._load(self._array[as_slice(rows)]).reshape(len(rows), self.width)
+        return self._load(self.array[as_slice(rows)]).reshape(len(rows), self.width)
 
     def fingerprint(self) -> str:
         digest, layout = hashlib.sha256(repr((self.shape, self.dtype)).encode()), self.layout
@@ -67,7 +67,7 @@ class _SlicedSource(Source):
 class _NumpySource(_SlicedSource):
     @property
     def layout(self) -> Layout:
-        is_view = self._array.ndim <= 2 or self._array.flags.c_contiguous
+        is_view = self.array.ndim <= 2 or self.array.flags.c_contiguous
         return Layout(len(self), self.width, self.itemsize, 1, self.width, in_memory=is_view)
 
 
@@ -81,12 +81,14 @@ class _DaskSource(_SlicedSource):
         if np.isnan(array.shape).any():
             raise InputError(f"{name} has unknown chunk sizes. Call .compute_chunk_sizes() first.")
         super().__init__(array, name)
+        distributed = sys.modules.get("distributed")
+        self.is_bound = bool(distributed and distributed.futures_of(array))  # it has been persisted
 
     @property
     def layout(self) -> Layout:
-        stripe = max(1, *self._array.chunks[0])
+        stripe = max(1, *self.array.chunks[0])
         decode = 2 * stripe * self.width * self.itemsize
         return Layout(len(self), self.width, self.itemsize, stripe, self.width, decode)
 
     def _load(self, rows: Any) -> Array:
-        return np.asarray(rows.compute(scheduler="synchronous"))
+        return np.asarray(rows.compute(scheduler=None if self.is_bound else "synchronous"))

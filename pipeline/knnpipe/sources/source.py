@@ -39,6 +39,7 @@ class Source(ABC):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     folder: Readable | None = None  # where it lies, if in files
+    is_bound = False  # to this process, so that a copy could not be read elsewhere
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -69,6 +70,10 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a digest that changes whenever the values may have."""
+
+    def mark(self) -> str | None:
+        """Return something quick to get that only this very copy of the source has."""
+        return None
 
     def first_unwritten(self, least: int) -> range | None:
         """Find `least` or more consecutive rows for which nothing at all is stored."""

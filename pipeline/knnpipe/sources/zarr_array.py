@@ -89,12 +89,16 @@ class ZarrSource(Source):
         return zip(self._chunks.files(), stamps, strict=True)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(json.dumps(self._metadata, sort_keys=True).encode())
-        for stamp in self.folder.stamps(["zarr.json", ".zarray"]):
-            digest.update(f"{stamp}\n".encode())
-        for _, stamp in self._stamped_files():
+        digest = hashlib.sha256(
+            json.dumps(self._metadata | {"attributes": None}, sort_keys=True).encode()
+        )
+        keys = map(self._chunks.key_of, self._chunks.files())
+        for stamp in self.folder.stamps(keys):
             digest.update(f"{stamp}\n".encode())
         return digest.hexdigest()
+
+    def mark(self) -> str | None:
+        return self.folder.stamp(self._chunks.metadata_key)
 
     def first_unwritten(self, least: int) -> range | None:
         if self.dtype.kind == "f" and np.isnan(self._fill):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from knnpipe.arrays import MIB, Array, ceil_divide
-from knnpipe.errors import InputError, describe
+from knnpipe.errors import InputError, StorageError, describe
 from knnpipe.sources.zarr_codecs import (
     Decoder,
     Metadata,
@@ -33,6 +33,7 @@ class Chunks:
     def __init__(self, folder: Readable, metadata: Metadata) -> None:
         self._folder, array = folder, parse(metadata)
         self.key_of = array.metadata.encode_chunk_key
+        self.metadata_key = "zarr.json" if metadata["zarr_format"] == 3 else ".zarray"
         codecs = codecs_of(metadata)
         self.file_shape: tuple[int, ...] = tuple(array.shards or array.chunks)
         self.shape, self._sharding = self.file_shape, None
@@ -69,6 +70,9 @@ class Chunks:
         while batch := list(itertools.islice(remaining, self._batch)):
             parts = [self._locate(position) for position in batch]
             fetched = self._folder.read_parts([part for part in parts if part])[::-1]
+            # A file system that has gone away would otherwise read as an array of fill values.
+            if (None in fetched or None in parts) and self._folder.read(self.metadata_key) is None:
+                raise StorageError(f"{self._folder.name} has gone. Bring it back, then run again.")
             for position, part in zip(batch, parts, strict=True):
                 yield position, self._decoded(part, fetched.pop(), self._decode) if part else None
 

@@ -9,7 +9,7 @@ from typing import Any
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
-from zarr.storage import LocalStore
+from zarr.storage import FsspecStore, LocalStore
 
 from knnpipe.storage import Part, Readable, open_folder
 
@@ -18,6 +18,11 @@ def folder_of(node: Any, name: str) -> Readable:
     """Return the folder of an open array or group."""
     if isinstance(node.store, LocalStore):
         return open_folder(node.store.root / node.path)
+    if isinstance(node.store, FsspecStore):
+        filesystem = getattr(node.store.fs, "sync_fs", node.store.fs)
+        options = {k: v for k, v in filesystem.storage_options.items() if k != "asynchronous"}
+        folder = open_folder(filesystem.unstrip_protocol(node.store.path), options)
+        return folder.child(node.path) if node.path else folder
     return _StoreFolder(node.store_path, name, str(node.store_path))
 
 
@@ -41,8 +46,8 @@ class _StoreFolder(Readable):
     async def _read(self, part: Part) -> bytes | None:
         request: Any = None
         if part.start is not None:
-            is_suffix = part.stop is None
-            request = SuffixByteRequest(-part.start) if is_suffix else RangeByteRequest(*part[1:])
+            start, stop = part.start, part.stop
+            request = SuffixByteRequest(-start) if stop is None else RangeByteRequest(start, stop)
         data = await (self.path / part.key).get(default_buffer_prototype(), request)
         return None if data is None else bytes(data.to_bytes())
 

@@ -1,7 +1,7 @@
 """What knnpipe needs of a place that keeps files. Keys are relative, with forward slashes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 
@@ -18,6 +18,7 @@ class Readable(ABC):
 
     name: str  # as the user wrote it, for messages
     address: str  # the same for every way to write it
+    is_remote = False  # then each request takes a while, and it pays to make several at once
 
     @abstractmethod
     def child(self, key: str) -> Self:
@@ -34,6 +35,10 @@ class Readable(ABC):
     def read(self, key: str) -> bytes | None:
         """Read one whole file."""
         return self.read_parts([Part(key)])[0]
+
+    def stamp(self, key: str) -> str | None:
+        """Return one file's stamp. It may differ from the one that `stamps` gives."""
+        return next(self.stamps([key]))
 
     def contains(self, other: "Readable") -> bool:
         """Tell whether another folder is this one, or lies inside it."""
@@ -64,13 +69,21 @@ class Folder(Readable):
         """Yield the key of every file inside, at any depth."""
 
     @abstractmethod
+    def write_all(self, files: Mapping[str, bytes]) -> None:
+        """Write files, each so that a reader sees all of it or none."""
+
     def write(self, key: str, data: bytes) -> None:
-        """Write a file so that a reader sees all of it or none."""
+        """Write one file."""
+        self.write_all({key: data})
+
+    @abstractmethod
+    def remove_files(self, keys: Iterable[str]) -> None:
+        """Remove those of some files that are there."""
+
+    @abstractmethod
+    def remove_folder(self, key: str) -> None:
+        """Remove a folder with all that it holds, if it is there."""
 
     @abstractmethod
     def prune(self) -> None:
         """Remove this folder if it is empty."""
-
-    @abstractmethod
-    def remove(self, key: str) -> None:
-        """Remove a file, or a folder with all that it holds, if it is there."""

@@ -4,10 +4,11 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from knnpipe.errors import StorageError
 from knnpipe.storage.folder import Folder, Part
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -78,25 +79,31 @@ class LocalFolder(Folder):
             else:
                 yield name
 
-    def write(self, key: str, data: bytes) -> None:
-        # The draft lies at the top, so that a kill leaves no stray file among an array's chunks.
-        path, draft = Path(self._path(key)), Path(self._path(f"draft-{uuid.uuid4().hex}"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        except OSError:
-            draft.unlink(missing_ok=True)
-            raise
+    def write_all(self, files: Mapping[str, bytes]) -> None:
+        for key, data in files.items():
+            # The draft lies at the top, so that a kill leaves no stray among an array's chunks.
+            path, draft = Path(self._path(key)), Path(self._path(f"draft-{uuid.uuid4().hex}"))
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(data)
+                draft.replace(path)
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+                raise StorageError(
+                    f"Cannot write in {self.name}: {error.strerror}. Put that right, then run the "
+                    "same command again to go on."
+                ) from error
+
+    def remove_files(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            with contextlib.suppress(*_ABSENT):
+                os.unlink(self._path(key))
+
+    def remove_folder(self, key: str) -> None:
+        # A task that outlived its run may still be writing here, which is no reason to fail.
+        shutil.rmtree(self._path(key), ignore_errors=True)
 
     def prune(self) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.address)
-
-    def remove(self, key: str) -> None:
-        path = self._path(key)
-        with contextlib.suppress(*_ABSENT):
-            if os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path)
-            else:
-                os.unlink(path)

@@ -1,0 +1,140 @@
+"""A task, as a worker runs it. Each worker plans for its own memory."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from knnpipe.arrays import MIB, Array, split
+from knnpipe.errors import InputError
+from knnpipe.results.outputs import Output, StagedOutput
+from knnpipe.results.saved import Partial, SavedWork
+from knnpipe.run import spans
+from knnpipe.run.job import Job
+from knnpipe.run.machine import REMOTE_BYTES, Resources, free_memory
+from knnpipe.run.plan import make_plan
+from knnpipe.run.resuming import LostWorkError, restore, save
+from knnpipe.run.runner import Context, Task
+from knnpipe.run.spans import Spans
+from knnpipe.run.tasks import finish, search
+from knnpipe.run.threads import start_threads
+from knnpipe.search.heaps import Heaps
+
+WORKER_BYTES = 300 * MIB  # a worker with knnpipe loaded, and the compiler at its peak
+_SHARE_OF_LIMIT = 0.75  # Dask pauses a worker at 80% of its limit
+
+
+def worker_resources(dask_worker: Any, cap: int | None, *, is_remote: bool) -> Resources:
+    """Return what one of a worker's threads may use."""
+    limit = dask_worker.memory_manager.memory_limit
+    memory = int(limit * _SHARE_OF_LIMIT) if limit else free_memory(is_program=True)
+    baseline = WORKER_BYTES + REMOTE_BYTES * is_remote
+    capped = cap is not None and cap <= memory
+    return Resources(
+        threads=1,
+        memory=cap if cap and capped else memory,
+        baseline=baseline,
+        sharers=dask_worker.state.nthreads,
+        worker_share=None if capped else _SHARE_OF_LIMIT,
+    )
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What every task of a job is told."""
+
+    job: Job
+    saved: SavedWork
+    cap: int | None
+    marks: dict[str, str | None]  # of each stored source, as the client sees it
+
+    def check_visible(self) -> None:
+        """Refuse to work on a machine that lacks the client's files, or has other copies."""
+        unseen = [
+            self.job.sources[name].name
+            for name, mark in self.marks.items()
+            if self.job.sources[name].mark() != mark
+        ]
+        if self.saved.folder is not None and not self.saved.is_started():
+            unseen.append(self.saved.folder.name.rpartition("/")[0])
+        if unseen:
+            raise InputError(
+                f"A worker cannot see {unseen[0]} as this machine does. Keep the inputs and --out "
+                "at the same paths on a shared file system, or in object storage."
+            )
+
+    def run(self, task: Task[Any, Any], item: Any) -> Any:
+        """Run a task on this worker's thread."""
+        from distributed import get_worker
+
+        self.check_visible()
+        resources = worker_resources(get_worker(), self.cap, is_remote=self.job.is_remote)
+        plan = make_plan(self.job.shape, resources)
+        with start_threads(plan.threads, plan.readers) as threads:
+            return task(Context(self.job, plan, threads, self.saved), item)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Search some train rows for a band, then save the band's heaps or finish it."""
+
+    span: range
+    train: Spans
+    inherits: tuple[Partial, ...] = ()  # their neighbours become part of this task's
+    hints: tuple[Partial, ...] = ()  # their neighbours only narrow the search
+    finishes: bool = False
+    obsolete: tuple[str, ...] = ()  # saved files that this task is to remove
+
+
+@dataclass
+class Report:
+    """What came of an assignment."""
+
+    partial: Partial | None = None
+    lost_token: str | None = None  # of an inherited partial that could not be read
+    counts: Counter[str] = field(default_factory=Counter)
+    arrays: list[tuple[range, dict[str, Array]]] = field(default_factory=list)  # if not stored
+    setup_seconds: float = 0.0
+    search_seconds: float = 0.0
+
+
+class _Returned:
+    """An output for a result that the client keeps in memory."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def write(self, rows: range, arrays: Any) -> None:
+        self._report.arrays.append((rows, dict(arrays)))
+
+
+def carry_out(context: Context, assignment: Assignment) -> Report:
+    """Do an assignment, in smaller bands if this worker has less memory than the others."""
+    job, saved, chunk_rows = context.job, context.saved, context.plan.chunk_rows
+    started, report = time.perf_counter(), Report()
+    saved.remove(assignment.obsolete)
+    partial = Partial(spans.union(assignment.train, *(p.covered for p in assignment.inherits)))
+    output: Output = StagedOutput(saved.folder, job.fields()) if saved.folder else _Returned(report)
+    for span in split(assignment.span, context.plan.band_rows, chunk_rows):
+        heaps = Heaps.empty(len(span), job.k)
+        try:
+            restore(saved, span, chunk_rows, heaps, assignment.inherits, assignment.hints)
+        except LostWorkError as lost:
+            return Report(lost_token=lost.args[0])
+        scans: list[float] = []
+        report.counts += search(
+            context,
+            span,
+            heaps,
+            assignment.train,
+            lambda *_, at=scans: at.append(time.perf_counter()),
+        )
+        if len(scans) > 1:  # the first scan waits for a read, and perhaps for the compiler
+            report.search_seconds += (scans[-1] - scans[0]) * len(scans) / (len(scans) - 1)
+        if assignment.finishes:
+            report.counts += finish(context, span, heaps, output)
+        else:
+            save(saved, partial, span, chunk_rows, heaps.rows)
+            report.partial = partial
+    report.setup_seconds = max(0.0, time.perf_counter() - started - report.search_seconds)
+    return report
