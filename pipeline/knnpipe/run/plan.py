@@ -171,7 +171,7 @@ class _Sizes:
 
     @property
     def block_rows(self) -> int:
-        row_bytes = self.shape.train.width * self.shape.itemsize + 64
+        row_bytes = max(self.shape.train.width * self.shape.itemsize, 256)
         fitting = max(1, self.block_bytes // row_bytes)
         rows = round_up(fitting, PANEL) if fitting > PANEL // 4 else fitting
         return min(rows, self.shape.train.rows)

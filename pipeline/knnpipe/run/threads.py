@@ -84,46 +84,49 @@ class Threads:
         windows: Iterable[range],
         consumers: Sequence[Consumer],
     ) -> None:
-        """Read each window once, and give each of its pieces to each consumer.
+        """Read each window once, and give each of its pieces to each consumer."""
+        remaining, is_split = iter(windows), reading.strips > 1
+        shape, count = (reading.window_rows, source.width), reading.windows * is_split
+        buffers = [np.empty(shape, source.dtype) for _ in range(count)]
+        while graph := self._stream_graph(source, reading, remaining, consumers, buffers):
+            self._compute(graph, [next(reversed(graph))])
 
-        A window is read only when an earlier one has been used up, which bounds the memory.
-        """
-        remaining, strips = iter(windows), reading.strip_columns()
-        buffers = [
-            np.empty((reading.window_rows, source.width), source.dtype)
-            for _ in range(reading.windows if len(strips) > 1 else 0)
-        ]
-        while True:
-            graph: Graph = {}
-            uses: list[list[Any]] = []
-            pieces: list[Any] = []
-            for number, window in enumerate(remaining):
-                earlier = uses[-reading.windows] if number >= reading.windows else []
-                load = ("window", number)
-                if buffers:
-                    out = buffers[number % reading.windows][: len(window)]
-                    fills = {
-                        ("strip", number, n): _after(earlier, source.read_strip, window, strip, out)
-                        for n, strip in enumerate(strips)
-                    }
-                    graph |= fills | {load: _after(list(fills), np.asarray, out)}
-                else:
-                    graph[load] = _after(earlier, source.read, window)
-                first = len(pieces)
-                for piece in split(window, reading.piece_rows, PANEL):
-                    for consumer in consumers:
-                        # Consumers take turns in so many lanes, to leave threads free for reads.
-                        lanes = self._most_consumers
-                        turn = [pieces[-lanes]] if lanes and len(pieces) >= lanes else []
-                        pieces.append(("piece", len(pieces)))
-                        hand = functools.partial(_hand, consumer, window, piece)
-                        graph[pieces[-1]] = hand, load, turn
-                uses.append(pieces[first:])
-                if len(graph) >= _GRAPH_TASKS:
-                    break
-            if not graph:
-                return
-            self._compute(graph, pieces)
+    def _stream_graph(
+        self,
+        source: Source,
+        reading: Reading,
+        windows: Iterator[range],
+        consumers: Sequence[Consumer],
+        buffers: list[Array],
+    ) -> Graph:
+        """Return the tasks for the next windows. The last task depends on all the others."""
+        graph: Graph = {}
+        pieces: list[Any] = []
+        lanes = self._most_consumers
+        for number, window in enumerate(windows):
+            # Waiting for all windows up to an earlier one bounds the memory, and keeps the order.
+            room = [("used", number - reading.windows)] if number >= reading.windows else []
+            load, first = ("window", number), len(pieces)
+            if buffers:
+                out = buffers[number % reading.windows][: len(window)]
+                fills = {
+                    ("strip", number, n): _after(room, source.read_strip, window, columns, out)
+                    for n, columns in enumerate(reading.strip_columns())
+                }
+                graph |= fills | {load: _after(list(fills), np.asarray, out)}
+            else:
+                graph[load] = _after(room, source.read, window)
+            for piece in split(window, reading.piece_rows, PANEL):
+                for consumer in consumers:
+                    # Consumers take turns in so many lanes, to leave threads free for reads.
+                    turn = [pieces[-lanes]] if lanes and len(pieces) >= lanes else []
+                    pieces.append(("piece", len(pieces)))
+                    hand = functools.partial(_hand, consumer, window, piece)
+                    graph[pieces[-1]] = hand, load, turn
+            graph["used", number] = len, pieces[first:] + [("used", number - 1)] * bool(number)
+            if len(graph) >= _GRAPH_TASKS:
+                break
+        return graph
 
 
 def _after(keys: list[Any], function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:

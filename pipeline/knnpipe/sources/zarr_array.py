@@ -1,5 +1,6 @@
 """A Zarr v2 or v3 array, with any chunking or sharding, as a source."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -41,7 +42,7 @@ class ZarrSource(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         return ZarrSource, (self.folder, self._metadata)
 
-    @property
+    @functools.cached_property
     def layout(self) -> Layout:
         chunk, rows = self._chunks.shape, self._chunks.shape[0]
         chunk_bytes = math.prod(chunk) * self.itemsize
