@@ -1,18 +1,23 @@
-"""Run the benchmarks, print their tables, and put them into docs/performance.md."""
+"""Run the benchmarks, print their tables, and put them into the docs."""
 
 import importlib.metadata
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import click
 
-from benchmarks import from_zarr, in_memory, long_runs
+from benchmarks import commands, from_zarr, in_memory, ladder, long_runs
 from benchmarks.cases import CASES
+from benchmarks.processes import best_environment
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-ON_DISK = {
+DOCS = Path(__file__).parent.parent / "docs"
+SECTIONS = {
+    "metrics": commands.metrics,
+    "commands": commands.others,
+    "ladder": ladder.report,
     "from-zarr": from_zarr.against_faiss,
     "growth": from_zarr.growth,
     "memory": from_zarr.memory,
@@ -33,7 +38,7 @@ def machine():
 
 
 def show(section, lines, *, record):
-    """Print a section as it is measured, and replace what stands between its marks in the page."""
+    """Print a section as it is measured, and replace what stands between its marks in the docs."""
     click.echo(f"\n## {section}\n")
     text = ""
     for line in lines:
@@ -41,21 +46,24 @@ def show(section, lines, *, record):
         text += line + "\n"
     if record:
         marks = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
-        PAGE.write_text(marks.sub(lambda found: found[1] + text + found[2], PAGE.read_text()))
+        for page in DOCS.glob("*.md"):
+            page.write_text(marks.sub(lambda found: found[1] + text + found[2], page.read_text()))
 
 
 @click.command()
-@click.argument("only", nargs=-1, type=click.Choice(["in-memory", *ON_DISK, *CASES]))
+@click.argument("only", nargs=-1, type=click.Choice(["in-memory", *SECTIONS, *CASES]))
 @click.option("--data", default="build/bench", show_default=True, help="Where to keep the stores.")
-@click.option("--record", is_flag=True, help="Write the tables into docs/performance.md.")
+@click.option("--record", is_flag=True, help="Write the tables into the docs.")
 def main(only, data, record):
     """Run all the benchmarks, or ONLY some sections or in-memory cases."""
-    only = only or ["in-memory", *ON_DISK]
+    if os.environ != (best := best_environment()):  # BLAS has read its settings by now
+        os.execve(sys.executable, sys.orig_argv, best)
+    only = only or ["in-memory", *SECTIONS]
     show("machine", machine(), record=record)
     cases = [case for case in CASES if case in only or "in-memory" in only]
     if cases:
         show("in-memory", in_memory.report(cases), record=record and "in-memory" in only)
-    for section, run in ON_DISK.items():
+    for section, run in SECTIONS.items():
         if section in only:
             show(section, run(data), record=record)
 

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 import fsspec
+from tests.servers import Cluster, s3_options, s3_server
 
 from benchmarks.from_zarr import K, medians, predict, store
 from benchmarks.processes import KNNPIPE, best_environment
-from tests.servers import Cluster, s3_options, s3_server
 
 ROUNDS = 3
 LATENCY_SECONDS = 0.03
@@ -33,12 +33,12 @@ def cluster(folder):
     yield "| 10,000 × 10,000,000 × 128 on | time | against one worker | against two threads |"
     yield "| --- | ---: | ---: | ---: |"
     yield f"| one worker of one thread | {one:.1f} s | | |"
-    yield f"| two workers of one thread | {two:.1f} s | {one / two:.2f}× | {two / threads - 1:+.0%} |"
+    yield f"| two such workers | {two:.1f} s | {one / two:.2f}× | {two / threads - 1:+.0%} |"
     yield f"| two local threads | {threads:.1f} s | {one / threads:.2f}× | |"
 
 
 def latency(folder):
-    yield f"| test × train rows, S3 to S3 | no delay | {LATENCY_SECONDS * 1000:.0f} ms a request | |"
+    yield f"| test × train rows | no delay | {LATENCY_SECONDS * 1000:.0f} ms a request | |"
     yield "| --- | ---: | ---: | ---: |"
     with s3_server().running() as server:
         options = s3_options(server.url)
@@ -50,7 +50,7 @@ def latency(folder):
             server.hook = lambda request: time.sleep(delay)
             places = "s3://bench/train", f"s3://{test}", "s3://bench/pred"
             flags = "--storage-options", json.dumps(options)
-            return predict(*places, *flags, AWS_EC2_METADATA_DISABLED="true")
+            return predict(*places, *flags)
 
         for rows in (10_000, 100_000):
             test = f"bench/test-{rows}"

@@ -31,7 +31,7 @@ def best_environment() -> dict[str, str]:
     for flag, kernel in (("avx2", "Haswell"), ("avx512f", "SkylakeX")):
         if flag in flags:
             environment["OPENBLAS_CORETYPE"] = kernel
-    return environment
+    return environment | {"AWS_EC2_METADATA_DISABLED": "true"}  # every server here is on loopback
 
 
 def measure(*command, **environment) -> Usage:

@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, settings
 
 import knnpipe
 from helpers import normal, snapshot, summary_of, write_group
-from knnpipe.run import plan
+from knnpipe.run import plan, shape
 from knnpipe.search import band
+from knnpipe.search.metrics import Metric
 from servers import s3_options, s3_server
 
 settings.register_profile(
@@ -23,12 +24,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=band.SCREENS, ids=lambda screen: screen.name)
+@pytest.fixture(params=band.SCREENS[:2], ids=lambda screen: screen.name)
 def screen(request, monkeypatch):
-    """Run a test once with each screen as the only one."""
-    if not request.param.supports(1):
+    """Run a test once with each screen as the only one for the metrics that have a product."""
+    if not request.param.supports(Metric(1)):
         pytest.skip(f"this CPU cannot run the {request.param.name} screen")
-    monkeypatch.setattr(band, "SCREENS", (request.param,))
+    monkeypatch.setattr(band, "SCREENS", (request.param, *band.SCREENS[2:]))
     return request.param
 
 
@@ -36,7 +37,8 @@ def screen(request, monkeypatch):
 def small_pieces(monkeypatch):
     """Cut small inputs into many bands, blocks, shares and result chunks, as large ones are."""
     monkeypatch.setattr(plan, "_BLOCK_BYTES", (8192, 4096))
-    monkeypatch.setattr(plan, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr(shape, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr(shape, "_MATRIX_CHUNK", (16, 32))
     monkeypatch.setattr(plan, "_BAND_ROWS", 40)
     monkeypatch.setattr(plan, "_SHARE_ROWS", (8, 32))
 

@@ -12,9 +12,10 @@ import signal
 import sys
 
 from knnpipe.cli import main
-from knnpipe.run import plan, resuming
+from knnpipe.run import plan, resuming, shape
 
-plan._BLOCK_BYTES, plan._CHUNK_BYTES, plan._BAND_ROWS = (8192,), 8192, 64
+plan._BLOCK_BYTES, shape._CHUNK_BYTES, plan._BAND_ROWS = (8192,), 8192, 64
+shape._MATRIX_CHUNK = (32, 128)
 resuming._SECONDS_BETWEEN_SAVES = (0, 0)
 
 fault, cue = sys.argv.pop(1), sys.argv.pop(1)

@@ -12,9 +12,27 @@ def flat(rows):
     return rows.reshape(len(rows), int(np.prod(rows.shape[1:]))).astype(np.float64)
 
 
-def nearest(train, test, k, usable=None):
+def _dot(test, train):
+    sums = np.zeros((len(test), len(train)))
+    for column in range(test.shape[1]):
+        sums += test[:, column, None] * train[:, column]
+    return sums
+
+
+def all_distances(train, test, metric="euclidean"):
+    train, test = flat(train), flat(test)
+    if metric == "dot":
+        return -_dot(test, train)
+    if metric != "cosine":
+        return cdist(test, train, metric.replace("manhattan", "cityblock"))
+    norms = [np.sqrt(np.cumsum(rows * rows, axis=1)[:, -1:]) for rows in (test, train)]
+    units = [rows / np.where(n > 0, n, 1) for rows, n in zip((test, train), norms, strict=True)]
+    return np.where((norms[0] == 0) | (norms[1].T == 0), 1, cdist(*units, "sqeuclidean") / 2)
+
+
+def nearest(train, test, k, usable=None, metric="euclidean"):
     """Return (indices, distances). Without test rows, each train row is left out of its own."""
-    distances = cdist(flat(train if test is None else test), flat(train))
+    distances = all_distances(train, train if test is None else test, metric)
     if test is None:
         np.fill_diagonal(distances, np.inf)
     if usable is not None:
@@ -30,8 +48,8 @@ def vote(labels, indices):
     return winners, [max(tally.values()) / tally.total() for tally in tallies]
 
 
-def assert_neighbors(result, train, test, k, usable=None):
-    indices, distances = nearest(train, test, k, usable)
+def assert_neighbors(result, train, test, k, usable=None, metric="euclidean"):
+    indices, distances = nearest(train, test, k, usable, metric)
     assert_array_equal(result.indices[:], indices, strict=True)
     assert_array_equal(result.distances[:], distances, strict=True)
 

@@ -58,7 +58,7 @@ CASES = {
     "one-hot labels": (train(ROWS, np.eye(3)[LABELS]), [], ["train.zarr/y", "one-hot"]),
     "empty train set": (train(ROWS[:0], LABELS[:0]), [], ["train.zarr/X has no rows"]),
     "k too large": (None, ["-k", 601], ["k is 601", "train.zarr/X", "-k 600 or less"]),
-    "k zero": (None, ["-k", 0], ["k is 0", "1 or more"]),
+    "k zero": (None, ["-k", 0], ["k is '0'", "1 or more"]),
     "no workers": (None, ["--workers", 0], ["workers is 0"]),
     "no size": (None, ["--memory", "lots"], ["'lots'", "512MiB"]),
     "small cap": (None, ["--memory", "100MiB"], ["100MiB is too small", "Use --memory 2"]),

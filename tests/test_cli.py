@@ -13,7 +13,9 @@ import zarr
 import knnpipe
 import oracle
 from helpers import assert_refused, open_result, run, snapshot, summary_of
+from knnpipe.api import option_names
 from knnpipe.cli.commands import cli
+from knnpipe.options.record import checked
 
 
 def test_predict_reports_on_stdout_and_shows_progress_on_stderr(data):
@@ -26,7 +28,9 @@ def test_predict_reports_on_stdout_and_shows_progress_on_stderr(data):
 
 def test_the_json_summary(data):
     summary = summary_of(*data.command)
-    assert set(summary) == {"rows", "rows_resumed", "rows_invalid", "seconds", "screen", "accuracy"}
+    counts = {"rows", "rows_resumed", "rows_invalid", "seconds", "screen"}
+    scores = {"accuracy", "top5_accuracy", "classes", "precision", "recall", "confusion"}
+    assert set(summary) == counts | scores
     assert (summary["rows"], summary["rows_resumed"], summary["rows_invalid"]) == (150, 0, 0)
     assert "accuracy" not in summary_of(*data.command, "--test", "test.zarr/X", "--overwrite")
 
@@ -57,7 +61,7 @@ def test_a_dry_run_reads_only_metadata_and_writes_nothing(tmp_path):
     plan = summary_of(*command, cwd=tmp_path)
     assert plan["passes"] == -(-(10**8) // plan["band_rows"])
     assert plan["bytes_read"] > plan["passes"] * 10**9 * 512
-    assert plan["bytes_written"] == 10**8 * 17
+    assert plan["bytes_written"] == 10**8 * 18
     assert plan["memory"] <= 2**30
     assert f"Tasks    {plan['tasks']:,}" in run(*command, cwd=tmp_path).stdout
     assert snapshot(tmp_path) == before
@@ -74,12 +78,14 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize("command", cli.commands)
 def test_each_command_has_a_function_with_the_same_options(command):
-    parameters = inspect.signature(getattr(knnpipe, command.replace("-", "_"))).parameters
+    function = getattr(knnpipe, command.replace("-", "_"))
     flags = {flag.name: flag for flag in cli.commands[command].params}
-    assert set(parameters) == set(flags) - {"json"}
-    for name, flag in flags.items():
-        if not flag.is_flag:
-            assert parameters[name].default == flag.default
+    assert set(option_names(function)) == set(flags) - {"json"}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in flags and not flags[name].is_flag and parameter.default is not None:
+            assert parameter.default == checked(name, flags[name].default)
+    with pytest.raises(TypeError, match="colour"):
+        function(colour=1)
 
 
 CONFIG = 'train = "../train.zarr"\ntest = "../test.zarr"\nout = "nn.zarr"\nk = 3\n'

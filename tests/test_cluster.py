@@ -58,7 +58,7 @@ def empty_cluster(tmp_path_factory):
 
 
 def saved_files():
-    return list(Path().glob("pred.zarr.partial/run-*/saved/*"))
+    return list(Path().glob("pred.zarr.partial/run-*/*/saved/*"))
 
 
 @pytest.mark.parametrize("flag", ["--scheduler", "--scheduler-file"])
@@ -77,7 +77,7 @@ def test_either_axis_keeps_every_worker_busy(client, tmp_path, sizes, out):
     places = write_group(tmp_path / "a", train, labels), write_group(tmp_path / "b", test)
     with get_task_stream() as stream:
         result = knnpipe.predict(*places, out=out and tmp_path / out, save_neighbors=True)
-    searches = [task for task in stream.data if "check" not in task["key"]]
+    searches = [task for task in stream.data if "search" in task["key"]]
     assert {task["worker"] for task in searches} == set(client.nthreads())
     if out:
         assert max(task["nbytes"] for task in searches) < 10_000  # no rows come back
@@ -97,6 +97,30 @@ def test_arrays_from_python_travel_if_small_and_else_stay(client, data, caplog, 
     monkeypatch.setattr(connecting, "_MOST_SHIPPED_BYTES", 1000)
     oracle.assert_neighbors(knnpipe.neighbors(data.train), data.train, None, 5)
     assert caplog.text.count("Using local threads") == 2
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_other_commands(client, long_job, stored):
+    train, few = long_job.folder / "train.zarr", long_job.folder / "test.zarr"
+    saved, labels = long_job.folder / "pred.zarr", {"labels": train / "y", "test_labels": few / "y"}
+    calls = {
+        "predict": (
+            [train, normal(50, 64)],
+            {"standardize": True, "metric": "cosine", "proba": True},
+        ),
+        "vote": ([saved], labels | {"weights": "softmax", "regress": True}),
+        "distances": ([few, normal(700, 64)], {"metric": "manhattan"}),
+        "tune": ([few], {"groups": few / "y", "labels": np.arange(12_000) % 3}),
+    }
+    for name, (arguments, options) in calls.items():
+        local = getattr(knnpipe, name)(*arguments, **options, workers=2)
+        with get_task_stream() as stream:
+            out = {"out": name} if stored and name != "tune" else {}
+            result = getattr(knnpipe, name)(*arguments, **options, **out)
+        assert stream.data
+        assert result.summary | {"seconds": 0} == local.summary | {"seconds": 0}
+        for key, array in local.arrays.items():
+            np.testing.assert_array_equal(result.arrays[key][:], array)
 
 
 def test_bad_input_on_a_worker_gets_the_same_line(cluster, data):

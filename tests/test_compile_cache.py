@@ -45,6 +45,6 @@ def test_editing_an_imported_file_leaves_no_stale_code(data):
     shutil.copytree(ROOT / "pipeline/knnpipe", "knnpipe")
     script = "import knnpipe; print(knnpipe.neighbors([[0.0]], [[3.0]], k=1).distances[0, 0])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3.0\n"
-    vectors = Path("knnpipe/search/simd.py")
-    vectors.write_text(vectors.read_text().replace("llvm.sqrt", "llvm.fabs"))
+    metrics = Path("knnpipe/search/metrics.py")
+    metrics.write_text(metrics.read_text().replace("np.sqrt(total)", "total"))
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "9.0\n"

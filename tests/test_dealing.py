@@ -12,8 +12,9 @@ from knnpipe.run import spans
 from knnpipe.run.cluster.assignments import Report
 from knnpipe.run.cluster.dealing import Dealer
 from knnpipe.run.machine import Resources
-from knnpipe.run.plan import Shape, make_plan
+from knnpipe.run.plan import make_plan
 from knnpipe.run.resuming import Backlog
+from knnpipe.run.shape import Shape
 from knnpipe.sources.source import Layout
 
 PAIR_SECONDS, READ_SECONDS, SETUP_SECONDS = 3e-10, 4e-7, 0.02
@@ -22,7 +23,7 @@ PAIR_SECONDS, READ_SECONDS, SETUP_SECONDS = 3e-10, 4e-7, 0.02
 def simulate(train_rows, test_rows, lanes, loss_rate):
     """Return the time taken, the time spent searching, and the longest task."""
     layouts = [Layout(rows, 128, 4, 8192, 128) for rows in (train_rows, test_rows)]
-    plan = make_plan(Shape(*layouts, None, None, 10, 4, 161, False), Resources(1, 2 * GIB, 0))
+    plan = make_plan(Shape(*layouts, 10, 4, 161, False), Resources(1, 2 * GIB, 0))
     dealer = Dealer(plan, Backlog(test_rows, train_rows, plan.chunk_rows), lanes)
     chance, order, running, finished = random.Random(0), itertools.count(), [], []
     now = busy = longest = 0

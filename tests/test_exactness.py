@@ -10,6 +10,7 @@ import knnpipe
 import oracle
 from helpers import normal, smallest_cap
 from knnpipe.search.int8_screen import MAX_WIDTH
+from knnpipe.search.metrics import METRICS
 
 ROWS = 3100
 random = np.random.default_rng(7)
@@ -57,10 +58,26 @@ def test_hard_inputs(screen, name, k):
     assert result.summary["screen"] == screen.name
 
 
+@pytest.mark.parametrize("metric", ["cosine", "dot", "manhattan"])
+@pytest.mark.parametrize("name", HARD)
+def test_hard_inputs_with_the_other_metrics(screen, name, metric):
+    train, test = HARD[name][:-100], HARD[name][-100:]
+    result = knnpipe.neighbors(train, test, k=10, metric=metric)
+    oracle.assert_neighbors(result, train, test, 10, metric=metric)
+
+
 @pytest.mark.parametrize("name", HARD)
 def test_hard_inputs_against_themselves_as_screens_take_turns(small_pieces, name):
     rows = HARD[name][-400:]
     oracle.assert_neighbors(knnpipe.neighbors(rows, k=4), rows, None, 4)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("name", HARD)
+def test_the_distance_matrix_is_within_its_tolerance(name, metric):
+    train, test = HARD[name][-700:], HARD[name][-60:]
+    found = knnpipe.distances(train, test, metric=metric).distances
+    np.testing.assert_allclose(found, oracle.all_distances(train, test, metric), rtol=1e-9, atol=0)
 
 
 def test_close_large_values_keep_their_distance(screen):
@@ -121,13 +138,22 @@ def jobs(draw):
 
 
 @settings(max_examples=120)
-@given(job=jobs(), workers=st.integers(1, 5), spare=st.sampled_from([0, 3, 1000]))
-def test_any_shape_scale_chunking_cap_and_workers(screen, small_pieces, job, workers, spare):
+@given(
+    job=jobs(),
+    workers=st.integers(1, 5),
+    spare=st.sampled_from([0, 3, 1000]),
+    metric=st.sampled_from(["euclidean"] * 3 + list(METRICS)),
+)
+def test_any_shape_scale_chunking_cap_and_workers(
+    screen, small_pieces, job, workers, spare, metric
+):
     train, test, labels, k, chunks = job
     stored = [zarr.create_array({}, data=rows, chunks=chunks) for rows in (train, test)]
     options = {"labels": labels, "k": k, "workers": workers, "allow_unwritten": True}
-    options["save_neighbors"] = True
+    options |= {"save_neighbors": True, "metric": metric}
     cap = smallest_cap(knnpipe.predict, *stored, **options) + spare
     result = knnpipe.predict(*stored, **options, memory=f"{cap}MiB")
-    oracle.assert_neighbors(result, train, test, k)
-    oracle.assert_predictions(result, train, labels, test, k)
+    oracle.assert_neighbors(result, train, test, k, metric=metric)
+    assert (result.labels.tolist(), result.confidence.tolist()) == oracle.vote(
+        labels, result.indices
+    )

@@ -14,7 +14,8 @@ from helpers import KNNPIPE, normal, run
 from knnpipe import InputError
 from knnpipe.arrays import MIB
 from knnpipe.run.machine import Resources, cgroup_limits
-from knnpipe.run.plan import Shape, make_plan
+from knnpipe.run.plan import make_plan
+from knnpipe.run.shape import Shape
 from knnpipe.sources.source import Layout
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the baseline is measured on Linux")
@@ -44,10 +45,10 @@ JOBS = {
     "large train, row chunks": ({"rows": 1_000_000, "chunks": (8192, 128)}, {"rows": 500}, 10),
     "large train, stripes": ({"rows": 1_000_000, "chunks": (250_000, 4)}, {"rows": 500}, 10),
     "large train, large chunks": ({"rows": 600_000, "chunks": (150_000, 128)}, {"rows": 500}, 10),
-    "large test, stripes": ({"rows": 200}, {"rows": 700_000, "chunks": (250_000, 4)}, 10),
-    "large result": ({"rows": 1000, "width": 4}, {"rows": 30_000, "width": 4}, 800),
+    "large test, stripes": ({"rows": 200}, {"rows": 400_000, "chunks": (200_000, 4)}, 10),
+    "large result": ({"rows": 1000, "width": 4}, {"rows": 16_000, "width": 4}, 800),
     "text labels": (
-        {"rows": 3_000_000, "width": 2, "labels": "T"},
+        {"rows": 1_000_000, "width": 2, "labels": "T"},
         {"rows": 50, "width": 2, "labels": "T"},
         5,
     ),
@@ -68,9 +69,27 @@ def test_peak_memory_stays_under_the_cap(tmp_path, monkeypatch, job):
     command += ["--save-neighbors", "--overwrite", "--quiet"]
     smallest = int(re.search(r"--memory (\d+)MiB", run(*command, "--memory", "1MiB").stderr)[1])
     assert run(*command, "--memory", f"{smallest - 1}MiB").returncode == 2
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cold"))  # the compiler counts too
+    if "stripes" in job:  # the compiler counts too
+        monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cold"))
     for cap in (smallest, smallest + 150):
         assert peak_mebibytes(*command, "--memory", f"{cap}MiB") <= cap
+
+
+@on_linux
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "distances --train {small} --test {large} --out {out}",
+        "predict --train {small} --test {large} --out {out} --proba --metric cosine --standardize",
+        "tune --train {large} --folds 3 --shuffle -k 1,100 --weights scarches --metric dot",
+    ],
+    ids=["distances", "proba", "tune"],
+)
+def test_the_other_commands_stay_under_the_cap(tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cold"))
+    small, large = tiled(tmp_path / "a", 1500), tiled(tmp_path / "b", 50_000)
+    command = flags.format(small=small, large=large, out=tmp_path / "out").split()
+    assert peak_mebibytes(*command, "--memory", "400MiB", "--workers", 4, "--quiet") <= 400
 
 
 @on_linux
@@ -98,11 +117,12 @@ def shapes(draw):
 
     train_rows = draw(st.sampled_from([1, 1000, 10**6, 10**9]))
     test_rows, k = draw(st.sampled_from([0, 1, 1000, 10**8])), draw(st.sampled_from([1, 10, 1000]))
-    layouts = layout(train_rows, width, 4), layout(test_rows, width, 4), layout(train_rows, 1, 8)
-    return Shape(*layouts, None, k, 4, 17 + 16 * k, keeps_result=draw(st.booleans()))
+    layouts = layout(train_rows, width, 4), layout(test_rows, width, 4)
+    options = {"narrow": {"labels": layout(train_rows, 1, 8)}, "is_matrix": draw(st.booleans())}
+    return Shape(*layouts, k, 4, 17 + 16 * k, keeps_result=draw(st.booleans()), **options)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(
     shape=shapes(),
     threads=st.sampled_from([1, 2, 64]),

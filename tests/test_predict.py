@@ -1,6 +1,7 @@
 """Labels, votes, accuracy and invalid rows."""
 
 import gzip
+import tracemalloc
 from pathlib import Path
 
 import dask.array
@@ -137,6 +138,23 @@ def test_python_arrays(tmp_path, wrap):
     oracle.assert_predictions(result, TRAIN, CODES, TEST, 5)
 
 
+@pytest.mark.parametrize("wrap", [lambda rows: rows, xarray.DataArray], ids=["Dask", "xarray"])
+def test_lazy_arrays_are_never_loaded_whole(wrap):
+    def rows_of(block_id=None):
+        return normal(20_000, 64, seed=block_id[0])
+
+    rows = dask.array.map_blocks(
+        rows_of, chunks=((20_000,) * 40, (64,)), meta=np.empty((0, 0), "f4")
+    )
+    knnpipe.neighbors(rows[:10], k=1)  # the compiler is not what is measured
+    tracemalloc.start()
+    result = knnpipe.neighbors(wrap(rows), normal(3, 64, seed=39), k=1, workers=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.indices[:, 0].tolist() == [780_000, 780_001, 780_002]
+    assert peak < rows.nbytes / 3
+
+
 def test_open_zarr_groups_stand_for_their_members(data):
     result = knnpipe.predict(zarr.open("train.zarr", mode="r"), Path("test.zarr"))
     winners, _ = oracle.vote(data.labels, oracle.nearest(data.train, data.test, 5)[0])
@@ -173,3 +191,13 @@ def test_fashion_mnist(tmp_path):
     command = ["predict", "--train", "train", "--test", "t10k", "--out", "pred", "--overwrite"]
     for k, right in [(1, 8497), (5, 8554), (9, 8519)]:
         assert summary_of(*command, "-k", k, cwd=tmp_path)["accuracy"] == right / 10_000
+    search = ["neighbors", *command[1:5], "--out", "nn", "-k", 9, "--standardize"]
+    summary_of(*search, cwd=tmp_path)
+    labels = {"labels": tmp_path / "train/y", "test_labels": tmp_path / "t10k/y"}
+    for weights, rights in [
+        ("uniform", {1: 8413, 5: 8533, 9: 8494}),
+        ("distance", {5: 8535, 9: 8513}),
+    ]:
+        for k, right in rights.items():
+            result = knnpipe.vote(tmp_path / "nn", **labels, k=k, weights=weights)
+            assert result.accuracy == right / 10_000

@@ -95,7 +95,7 @@ def test_kills_while_publishing_leave_no_mixture(data, s3):
     old, chance, kills = objects(s3, "pred.zarr"), random.Random(0), 0
 
     # Each run is killed a few changes further into publishing, until one gets through.
-    for cue in itertools.accumulate(chance.randint(1, 9) for _ in range(40)):
+    for cue in itertools.accumulate(chance.randint(3, 14) for _ in range(40)):
         changes, started = itertools.count(1), []
 
         def kill_on_cue(request, cue=cue, changes=changes, started=started):

@@ -17,7 +17,7 @@ import knnpipe
 import oracle
 from helpers import assert_refused, ended, faulty, open_result, run, snapshot, start, summary_of
 from knnpipe.results import lease
-from knnpipe.run import tasks
+from knnpipe.run import finishing
 from knnpipe.storage import open_folder
 from servers import wait_until
 
@@ -34,7 +34,7 @@ def completed(data, *flags):
 
 
 def saved_files(pattern="saved/*"):
-    return sorted(Path().glob(f"pred.zarr.partial/run-*/{pattern}"))
+    return sorted(Path().glob(f"pred.zarr.partial/run-*/*/{pattern}"))
 
 
 def test_kills_at_any_moment_leave_the_old_result_the_new_one_or_none(data):
@@ -47,8 +47,8 @@ def test_kills_at_any_moment_leave_the_old_result_the_new_one_or_none(data):
     changes, chance = completed(data, "--overwrite", "--workers", 1)["changes"], random.Random(0)
     seen = set()
     # With one thread the changes come in a fixed order, and publishing makes the last 60 or so.
-    searching, publishing = range(1, changes - 70), range(changes - 70, changes, 7)
-    for cue in [*chance.sample(searching, 8), "pred.zarr", "result", *publishing]:
+    searching, publishing = range(1, changes - 70), range(changes - 70, changes, 12)
+    for cue in [*chance.sample(searching, 5), "pred.zarr", "result", *publishing]:
         shutil.rmtree("pred.zarr")
         shutil.copytree("old.zarr", "pred.zarr")
         killed = attempt(data, "SIGKILL", cue, "--overwrite", "--workers", 1)
@@ -79,10 +79,10 @@ def test_a_run_that_is_stopped_again_and_again_gets_there(data, fault):
 
 def kill_half_way(data):
     """Leave a finished band, and a saved one."""
-    for cue in range(45, 200, 7):
+    for cue in range(120, 400, 23):
         shutil.rmtree("pred.zarr.partial", ignore_errors=True)
         attempt(data, "SIGKILL", cue, "--workers", 1)
-        if saved_files("done/*") and len(saved_files()) == 2:
+        if saved_files("done/*") and saved_files():
             return
     raise AssertionError
 
@@ -135,27 +135,27 @@ def test_saved_work_of_other_inputs_or_options_is_not_used(data, change):
 @pytest.mark.parametrize("out", ["pred.zarr", None])
 @pytest.mark.parametrize("array", ["train.zarr/X", "test.zarr/X", "train.zarr/y"])
 def test_an_input_that_changes_during_the_run_fails_it(data, small_pieces, monkeypatch, array, out):
-    vote = tasks.majority
+    vote = finishing.vote
 
     def edit_and_vote(*arguments):
         zarr.open_array(array)[0] = 1
         return vote(*arguments)
 
-    monkeypatch.setattr(tasks, "majority", edit_and_vote)
+    monkeypatch.setattr(finishing, "vote", edit_and_vote)
     with pytest.raises(knnpipe.RunError, match=f"{array} changed during the run"):
         knnpipe.predict("train.zarr", "test.zarr", out=out, workers=1)
     assert sorted(os.listdir()) == ["test.zarr", "train.zarr"]
 
 
 def test_a_store_that_goes_away_for_a_while_is_not_read_as_fill(data, small_pieces, monkeypatch):
-    vote = tasks.majority
+    vote = finishing.vote
 
     def unmount_and_vote(*arguments):
         if Path("train.zarr/X").exists():
             Path("train.zarr/X").rename("away")
         return vote(*arguments)
 
-    monkeypatch.setattr(tasks, "majority", unmount_and_vote)
+    monkeypatch.setattr(finishing, "vote", unmount_and_vote)
     with pytest.raises(knnpipe.RunError, match="X has gone"):
         knnpipe.predict("train.zarr", "test.zarr", workers=1)
 

@@ -4,24 +4,26 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.spatial.distance import cdist
 
 import knnpipe
 import oracle
 from helpers import normal, open_result, summary_of, write_group
 from knnpipe.search import band as bands
 from knnpipe.search.heaps import Heaps
+from knnpipe.search.metrics import METRICS, Metric
+from knnpipe.search.rows import rows_for
 
 LAST_ROW = np.iinfo(np.int64).max
 
 
-def band_of(test, heaps):
-    band = bands.Band(heaps, test.shape[1])
-    band.add(0, test, np.ones(len(test), bool))
+def band_of(metric, test, heaps):
+    band = bands.Band(metric, heaps)
+    band.add(rows_for(metric, test, 0), np.ones(len(test), bool))
     return band
 
 
-@settings(max_examples=300)
+@pytest.mark.parametrize("name", METRICS)
+@settings(max_examples=200)
 @given(
     seed=st.integers(0, 2**32),
     width=st.sampled_from([1, 2, 3, 16, 17, 130, 2000]),
@@ -32,7 +34,7 @@ def band_of(test, heaps):
     collinear=st.booleans(),
 )
 def test_a_pair_exactly_at_the_kth_distance_survives(
-    screen, seed, width, dtype, scale, spread, gap, collinear
+    screen, name, seed, width, dtype, scale, spread, gap, collinear
 ):
     """Row i of each side is a pair, and its heap holds a later row at that very distance.
 
@@ -44,20 +46,24 @@ def test_a_pair_exactly_at_the_kth_distance_survives(
     points, steps = random.standard_normal((2, count, 1 if collinear else width)) * direction
     test = (points * sizes).astype(dtype)
     train = (test + steps * sizes * gap).astype(dtype)
-    distances = np.diag(cdist(test, train))[:, None].copy()
+    distances = np.diag(oracle.all_distances(train, test, name))[:, None].copy()
     heaps = Heaps(distances.copy(), np.full((count, 1), LAST_ROW))
-    band = band_of(test, heaps)
+    metric = METRICS[name](width)
+    band = band_of(metric, test, heaps)
     for row in range(count):
         heaps.distances[row], heaps.indices[row] = distances[row], LAST_ROW
-        band.scan(train[row : row + 1], np.array([row]))
+        band.scan(rows_for(metric, train[row : row + 1], row))
         assert heaps.indices[row, 0] == row
 
 
-def test_screens_rule_out_nearly_everything(screen):
-    train, test = normal(20_000, 64) + 1000, normal(200, 64, seed=1) + 1000
-    band = band_of(test, Heaps.empty(len(test), 5))
-    band.scan(train, np.arange(len(train)))
-    assert 0 <= band._waste[screen] < 0.003
+@pytest.mark.parametrize("name", METRICS)
+def test_screens_rule_out_nearly_everything(screen, name):
+    metric, offset = METRICS[name](64), 0 if name == "dot" else 1000
+    train, test = normal(20_000, 64) + offset, normal(200, 64, seed=1) + offset
+    band = band_of(metric, test, Heaps.empty(len(test), 5))
+    band.scan(rows_for(metric, train, 0))
+    [waste] = band._waste.values()
+    assert waste < 0.003
 
 
 def test_the_float_screen_takes_over_where_bytes_are_too_coarse():
@@ -70,7 +76,7 @@ def test_the_float_screen_takes_over_where_bytes_are_too_coarse():
 
 def test_ordinary_data_keeps_the_cheapest_screen():
     result = knnpipe.neighbors(normal(40_000, 64), normal(300, 64, seed=1), k=5)
-    assert result.summary["screen"] == bands.screens_for(64)[0].name
+    assert result.summary["screen"] == bands.screens_for(Metric(64))[0].name
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

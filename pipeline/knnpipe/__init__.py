@@ -7,7 +7,7 @@ from knnpipe.errors import InputError, KnnpipeError, RunError
 from knnpipe.results.result import Result
 
 if TYPE_CHECKING:
-    from knnpipe.api import make_data, neighbors, predict
+    from knnpipe.api import distances, make_data, neighbors, predict, tune, vote
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,9 +15,12 @@ __all__ = [
     "KnnpipeError",
     "Result",
     "RunError",
+    "distances",
     "make_data",
     "neighbors",
     "predict",
+    "tune",
+    "vote",
 ]
 
 

@@ -2,29 +2,68 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypedDict, Unpack
 
-from knnpipe.options import Input, Options, PathLike, with_config
+from knnpipe.options import TUNED_KS, Input, Options, PathLike, with_config
 from knnpipe.results.result import Result
 from knnpipe.run.example_data import make_example_data
 from knnpipe.run.execute import execute
+from knnpipe.voting.weights import Weighting
 
 Arguments = ParamSpec("Arguments")
 
 
+class Running(TypedDict, total=False):
+    """How a job is run. Every search takes these, and none changes its result.
+
+    Attributes:
+        memory: A cap on what the call adds to the process, in bytes or as "1GiB".
+        workers: The number of local threads. By default, a current `distributed.Client` is used if
+            there is one, and otherwise the cores available.
+        scheduler: The address of a Dask scheduler to run on.
+        scheduler_file: A file that a Dask scheduler has written its address to.
+        storage_options: Passed to fsspec, for the paths that are URLs.
+        dry_run: Return only the plan, as `Result.summary`.
+        quiet: Set it to False for a progress bar.
+        config: A TOML file of options, for those that the call leaves out.
+    """
+
+    memory: int | str | None
+    workers: int | None
+    scheduler: str | None
+    scheduler_file: PathLike | None
+    storage_options: Mapping[str, Any] | None
+    dry_run: bool
+    quiet: bool
+    config: PathLike | None
+
+
+def option_names(function: Callable[..., Result]) -> list[str]:
+    """Return the options that one of these functions takes."""
+    names = list(inspect.signature(function).parameters)
+    return names[:-1] + list(Running.__annotations__) if "running" in names else names
+
+
 def _configurable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Fill the arguments that a caller leaves out from the file that `config` names."""
-    signature = inspect.signature(function)
+    signature, names = inspect.signature(function), option_names(function)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = signature.bind(*args, **kwargs).arguments
-        settings = with_config(given, [*signature.parameters, "json"])
+        given |= given.pop("running", {})
+        for name in given.keys() - names:
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
+        settings = with_config(given, [*names, "json"])
         settings.pop("json", None)  # a result always has its summary
         return function(**settings)  # type: ignore[call-arg]
 
     return call
+
+
+def _execute(command: str, running: Running, **options: Any) -> Result:
+    return execute(command, Options(**{"quiet": True, **options, **running}))
 
 
 @_configurable
@@ -36,52 +75,58 @@ def predict(
     test_labels: Input = None,
     k: int = 5,
     out: PathLike | None = None,
-    save_neighbors: bool = False,
+    metric: str = "euclidean",
+    standardize: bool = False,
     drop_invalid: bool = False,
     allow_unwritten: bool = False,
-    memory: int | str | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    scheduler_file: PathLike | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    weights: Weighting = "uniform",
+    temperature: float = 0.07,
+    regress: bool = False,
+    class_weight: str | Mapping[Any, float] | None = None,
+    min_confidence: float | None = None,
+    proba: bool = False,
+    save_neighbors: bool = False,
+    plot: PathLike | None = None,
     overwrite: bool = False,
-    dry_run: bool = False,
     check: bool = False,
-    quiet: bool = True,
-    config: PathLike | None = None,
+    **running: Unpack[Running],
 ) -> Result:
-    """Label each test row by a majority vote of its k nearest train rows.
+    """Label each test row by a vote of its k nearest train rows, or predict its targets.
 
     Args:
         train: The train features: a path, a URL, or a NumPy, Zarr, Dask, xarray or SciPy sparse
             array. A Zarr group stands for its array `X`. Axes after the first are flattened.
         test: The test features, likewise.
         labels: The train labels: whole numbers, booleans or text. By default, the group's `y`.
-        test_labels: The true labels, for `Result.accuracy`. By default, the test group's `y`.
+            A dict of several, by name, gives a result for each from one search.
+        test_labels: The true labels, for the scores. By default, the test group's.
         k: The number of neighbours that vote. A tie goes to the smallest label.
         out: Where to write the result. Without it, the result is NumPy arrays.
-        save_neighbors: Also return `indices` and `distances`.
+        metric: "euclidean", "cosine" (1 − cos), "dot" (−x·y) or "manhattan".
+        standardize: Scale features by the train set's mean and deviation.
         drop_invalid: Skip train rows with NaN or infinity instead of refusing them.
         allow_unwritten: Accept long runs of rows that have no chunk, as the fill value.
-        memory: A cap on what the call adds to the process, in bytes or as "1GiB".
-        workers: The number of local threads. By default, a current `distributed.Client` is
-            used if there is one, and otherwise the cores available.
-        scheduler: The address of a Dask scheduler to run on.
-        scheduler_file: A file that a Dask scheduler has written its address to.
-        storage_options: Passed to fsspec, for the paths that are URLs.
+        weights: "uniform", "distance" (1/d), "softmax" (exp(−d/T)) or "scarches" (exp(−d·σ²/4));
+            or, without `out`, a function from an array of distances to their weights.
+        temperature: T, for softmax weights.
+        regress: Predict the weighted mean of numeric targets, of shape (n,) or (n, t).
+        class_weight: "balanced", or a dict of weights by class, to multiply the votes by.
+        min_confidence: Make no prediction where the winner has a smaller share of the vote.
+        proba: Also return every class's share of the vote.
+        save_neighbors: Also return `indices` and `distances`.
+        plot: A file to draw the confusion matrix in.
         overwrite: Replace an earlier knnpipe result at `out`.
-        dry_run: Return only the plan, as `Result.summary`.
         check: Only tell whether `out` holds this call's result, as `summary["up_to_date"]`.
-        quiet: Set it to False for a progress bar.
-        config: A TOML file of these options, for those that the call leaves out.
+        **running: `memory`, `workers` and the rest of `knnpipe.api.Running`.
 
     Returns:
-        A result with `labels`, `confidence`, `valid` and `classes`.
+        A result with `labels`, `confidence`, `classes` and `valid`, or with `values` and `valid`.
 
     Raises:
         InputError: An option or input is wrong. The message says what to change.
+        RunError: Storage or the cluster failed, or an input changed during the run.
     """
-    return execute("predict", Options(**locals()))
+    return _execute("predict", **locals())
 
 
 @_configurable
@@ -91,18 +136,13 @@ def neighbors(
     *,
     k: int = 5,
     out: PathLike | None = None,
+    metric: str = "euclidean",
+    standardize: bool = False,
     drop_invalid: bool = False,
     allow_unwritten: bool = False,
-    memory: int | str | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    scheduler_file: PathLike | None = None,
-    storage_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
-    dry_run: bool = False,
     check: bool = False,
-    quiet: bool = True,
-    config: PathLike | None = None,
+    **running: Unpack[Running],
 ) -> Result:
     """Find each test row's k nearest train rows, ordered by (distance, train row).
 
@@ -112,7 +152,104 @@ def neighbors(
     Returns:
         A result with `indices`, `distances` and `valid`.
     """
-    return execute("neighbors", Options(**locals()))
+    return _execute("neighbors", **locals())
+
+
+@_configurable
+def vote(
+    neighbors: Input = None,
+    labels: Input = None,
+    *,
+    test_labels: Input = None,
+    k: int = 5,
+    out: PathLike | None = None,
+    weights: Weighting = "uniform",
+    temperature: float = 0.07,
+    regress: bool = False,
+    class_weight: str | Mapping[Any, float] | None = None,
+    min_confidence: float | None = None,
+    proba: bool = False,
+    plot: PathLike | None = None,
+    overwrite: bool = False,
+    check: bool = False,
+    **running: Unpack[Running],
+) -> Result:
+    """Label test rows from their saved neighbours, without searching again.
+
+    Args:
+        neighbors: What `neighbors` returned or wrote, or `predict` with `save_neighbors`.
+        labels: A label for each train row. A neighbour whose label is missing does not count.
+        k: How many of the saved neighbours vote.
+
+    The other options, and the result, are those of `predict`.
+    """
+    return _execute("vote", **locals())
+
+
+@_configurable
+def tune(
+    train: Input = None,
+    test: Input = None,
+    *,
+    labels: Input = None,
+    test_labels: Input = None,
+    k: int | Sequence[int] = TUNED_KS,
+    folds: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    groups: Input = None,
+    metric: str = "euclidean",
+    standardize: bool = False,
+    drop_invalid: bool = False,
+    allow_unwritten: bool = False,
+    weights: Weighting = "uniform",
+    temperature: float = 0.07,
+    regress: bool = False,
+    class_weight: str | Mapping[Any, float] | None = None,
+    plot: PathLike | None = None,
+    **running: Unpack[Running],
+) -> Result:
+    """Score several values of k from one search. By default, each train row is left out in turn.
+
+    Args:
+        test: Score on this held-out set instead.
+        k: The values to try.
+        folds: Cross-validate on so many folds, contiguous as `numpy.array_split` cuts them.
+        shuffle: Draw the folds at random, as scikit-learn's `KFold` does with this `seed`.
+        groups: A group for each train row, such as its patient. Each group is left out in turn.
+        plot: A file to draw the score against k in.
+
+    The other options are those of `predict`.
+
+    Returns:
+        A result with `best_k`, and `results`: for each k its accuracy, or its RMSE and R².
+    """
+    return _execute("tune", **locals())
+
+
+@_configurable
+def distances(
+    train: Input = None,
+    test: Input = None,
+    *,
+    out: PathLike | None = None,
+    metric: str = "euclidean",
+    standardize: bool = False,
+    drop_invalid: bool = False,
+    allow_unwritten: bool = False,
+    overwrite: bool = False,
+    check: bool = False,
+    **running: Unpack[Running],
+) -> Result:
+    """Compute the distance of every test row to every train row.
+
+    Each entry is within 1e-9 of the direct float64 value, relatively, and is exactly 0 for equal
+    rows. A pair with an invalid row is at infinity. The options are those of `predict`.
+
+    Returns:
+        A result with `distances`, of shape (m, n), and `valid`.
+    """
+    return _execute("distances", **locals())
 
 
 @_configurable

@@ -8,6 +8,7 @@ entry is one checksummed file, named after everything it depends on and renamed 
 import contextlib
 import functools
 import hashlib
+import inspect
 import logging
 import os
 import pickle
@@ -23,8 +24,11 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numba.core.types.containers import BaseNamedTuple
+from numba.extending import overload_method
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +53,24 @@ def routine(function: Function) -> Function:
 def step(function: Function) -> Function:
     """Compile a small function into the kernels that call it."""
     return cast(Function, numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def compile_methods(base: Class) -> Class:
+    """Let kernels call the methods of a named tuple's class, as its subclasses override them."""
+
+    def register(name: str, function: Callable[..., Any]) -> None:
+        @functools.wraps(function)
+        def choose(self: Any, *_: Any) -> Any:
+            is_ours = issubclass(self.instance_class, base)
+            return getattr(self.instance_class, name) if is_ours else None
+
+        options = {**_FLAGS, "forceinline": True}
+        overload_method(BaseNamedTuple, name, jit_options=options)(choose)
+
+    for name, member in vars(base).items():
+        if inspect.isfunction(member):
+            register(name, member)
+    return base
 
 
 def cpu_has(feature: str) -> bool:

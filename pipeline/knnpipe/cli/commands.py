@@ -12,13 +12,16 @@ from click.core import ParameterSource
 from knnpipe import __version__
 from knnpipe.cli import reports
 from knnpipe.errors import InputError, KnnpipeError, describe
-from knnpipe.options import FIELDS, Options, flag_of, with_config
+from knnpipe.options import FIELDS, TUNED_KS, Options, by_name, flag_of, with_config
 
 Summary = dict[str, Any]
 
-_SEARCHING = ("drop_invalid", "allow_unwritten", "memory", "workers", "scheduler", "scheduler_file")
-_ASKING = ("dry_run", "check")
-_WRITING = ("storage_options", "overwrite", "config", "json", "quiet")
+_SEARCHING = ("metric", "standardize", "drop_invalid", "allow_unwritten")
+_VOTING = ("weights", "temperature", "regress", "class_weight")
+_PREDICTING = (*_VOTING, "min_confidence", "proba", "plot")
+_WRITING = ("overwrite", "check")
+_ALWAYS = ("storage_options", "config", "json", "quiet")
+_RUNNING = ("memory", "workers", "scheduler", "scheduler_file", "dry_run", *_ALWAYS)
 
 
 class _InOrder(click.Group):
@@ -32,31 +35,38 @@ def cli() -> None:
     """Exact k-nearest-neighbour classification for data larger than memory."""
 
 
-def _flag(name: str) -> click.Option:
-    option = FIELDS[name]
-    spellings, text = [flag_of(name), name], option.metadata["help"]
-    if (kind := option.metadata["kind"]) == "flag":
+def _flag(name: str, default: Any) -> click.Option:
+    kind, text = FIELDS[name].metadata["kind"], FIELDS[name].metadata["help"]
+    spellings = [flag_of(name), name]
+    if kind.flag_type is bool:
         return click.Option(spellings, is_flag=True, help=text)
-    return click.Option(
-        spellings,
-        type=int if kind == "N" else str,
-        metavar=kind,
-        default=option.default,
-        show_default=True,
-        help=text,
-    )
+    if kind.flag_type is list:
+        return click.Option(spellings, multiple=True, metavar=kind.metavar, help=text)
+    shown = {"metavar": kind.metavar, "default": default, "show_default": True, "help": text}
+    return click.Option(spellings, type=kind.flag_type, **shown)
 
 
-def _command(*names: str) -> Callable[[Callable[[Options], Summary]], click.Command]:
+def _value(given: Any) -> Any:
+    """Return a flag's value. Labels that are given several times become columns by name."""
+    if not isinstance(given, tuple):
+        return given
+    return given[0] if len(given) == 1 else by_name(given)
+
+
+def _command(
+    *names: str, **defaults: Any
+) -> Callable[[Callable[[Options], Summary]], click.Command]:
     """Register a function from options to a summary as a command with these flags."""
 
     def register(function: Callable[[Options], Summary]) -> click.Command:
         @click.pass_context
         def run(context: click.Context, /, **flags: Any) -> None:
-            source_of = context.get_parameter_source
-            given = {n: v for n, v in flags.items() if source_of(n) != ParameterSource.DEFAULT}
+            typed = (n for n in flags if context.get_parameter_source(n) != ParameterSource.DEFAULT)
             try:
-                _run(function, Options(**with_config(given, names)))
+                given = with_config({name: _value(flags[name]) for name in typed}, names)
+                options = Options(**defaults | given)
+                options.require(*["out"] * ("out" in names and not options.dry_run))
+                _run(function, options)
             except (KnnpipeError, OSError, MemoryError) as error:
                 click.echo(f"Error: {_message(error)}", err=True)
                 context.exit(2 if isinstance(error, InputError) else 1)
@@ -65,8 +75,8 @@ def _command(*names: str) -> Callable[[Callable[[Options], Summary]], click.Comm
                 context.exit(1)
 
         name = function.__name__.replace("_", "-")
-        params: list[click.Parameter] = list(map(_flag, names))
-        cli.add_command(click.Command(name, callback=run, params=params, help=function.__doc__))
+        flags: list[click.Parameter] = [_flag(n, defaults.get(n, FIELDS[n].default)) for n in names]
+        cli.add_command(click.Command(name, callback=run, params=flags, help=function.__doc__))
         return cli.commands[name]
 
     return register
@@ -76,8 +86,6 @@ def _run(function: Callable[[Options], Summary], options: Options) -> None:
     log = logging.getLogger("knnpipe")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
     log.setLevel(logging.WARNING if options.quiet else logging.INFO)
-    if not options.dry_run:
-        options.require("out")
     summary = function(options)
     if options.json:
         click.echo(json.dumps(summary))
@@ -95,13 +103,15 @@ def _message(error: BaseException) -> str:
     return f"{describe(error)}. Put that right, then run the same command again."
 
 
-def _search(command: str, options: Options) -> Summary:
+def _execute(command: str, options: Options) -> Summary:
     from knnpipe.run.execute import execute
 
     return dict(execute(command, options, is_program=True).summary)
 
 
-@_command("out", "train_rows", "test_rows", "width", "classes", "seed", "workers", *_WRITING)
+@_command(
+    "out", "train_rows", "test_rows", "width", "classes", "seed", "workers", "overwrite", *_ALWAYS
+)
 def make_data(options: Options) -> Summary:
     """Write seeded example data of any size.
 
@@ -113,16 +123,21 @@ def make_data(options: Options) -> Summary:
 
 
 @_command(
-    "train",
-    "test",
-    "out",
-    "k",
-    "labels",
-    "test_labels",
-    "save_neighbors",
-    *_SEARCHING,
-    *_ASKING,
-    *_WRITING,
+    *("train", "k", "folds", "shuffle", "seed", "groups", "test", "labels", "test_labels"),
+    *(*_SEARCHING, *_VOTING, "plot", *_RUNNING),
+    k=",".join(map(str, TUNED_KS)),
+)
+def tune(options: Options) -> Summary:
+    """Score several values of k from one search.
+
+    Each train row is left out in turn, unless --folds, --groups or --test says otherwise.
+    """
+    return _execute("tune", options)
+
+
+@_command(
+    *("train", "test", "out", "k", "labels", "test_labels"),
+    *(*_SEARCHING, *_PREDICTING, "save_neighbors", *_WRITING, *_RUNNING),
 )
 def predict(options: Options) -> Summary:
     """Label test rows by a vote of their nearest train rows.
@@ -133,13 +148,25 @@ def predict(options: Options) -> Summary:
     Example:
       knnpipe predict --train train.zarr --test test.zarr --out pred.zarr -k 5
     """
-    return _search("predict", options)
+    return _execute("predict", options)
 
 
-@_command("train", "test", "out", "k", *_SEARCHING, *_ASKING, *_WRITING)
+@_command("train", "test", "out", "k", *_SEARCHING, *_WRITING, *_RUNNING)
 def neighbors(options: Options) -> Summary:
     """Find the nearest train rows of each test row.
 
     Without --test, each train row is searched for among the others.
     """
-    return _search("neighbors", options)
+    return _execute("neighbors", options)
+
+
+@_command("neighbors", "labels", "out", "k", "test_labels", *_PREDICTING, *_WRITING, *_RUNNING)
+def vote(options: Options) -> Summary:
+    """Label test rows from saved neighbours, without searching again."""
+    return _execute("vote", options)
+
+
+@_command("train", "test", "out", *_SEARCHING, *_WRITING, *_RUNNING)
+def distances(options: Options) -> Summary:
+    """Write the distance of every test row to every train row."""
+    return _execute("distances", options)

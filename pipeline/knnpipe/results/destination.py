@@ -6,7 +6,9 @@ inputs differ in identity, so not even a task that outlives its run can write in
 
 import contextlib
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from knnpipe.errors import InputError
@@ -58,6 +60,20 @@ class Destination:
         # If there is work, the result may be this very job's, from a run killed as it tidied up.
         self._check_replaceable(overwrite=self._overwrite or self._work.exists())
 
+    def check_room(self, size: int) -> None:
+        """Refuse a result that cannot fit on the disk, beside whatever it will replace."""
+        if not isinstance(self.folder, LocalFolder):
+            return
+        work = Path(self._work.address)
+        free = shutil.disk_usage(next(p for p in work.parents if p.exists())).free
+        if size > free and size > free + sum(
+            (work / key).stat().st_size for key in self._work.files()
+        ):
+            raise InputError(
+                f"{self.folder.name} would take {size / 1e9:,.2f} GB, but its disk has "
+                f"{free / 1e9:,.2f} GB free. Make room, or use knnpipe neighbors for the k nearest."
+            )
+
     def _check_replaceable(self, *, overwrite: bool) -> None:
         name = self.folder.name
         if not self.folder.exists():
@@ -107,10 +123,11 @@ class Destination:
         return self._holds_whole(identity) and _run_name(identity) not in self._work.entries()
 
     @contextlib.contextmanager
-    def claim(self, identity: str) -> Iterator[Folder | None]:
+    def claim(self, identity: str, chunk_rows: int) -> Iterator[Folder | None]:
         """Keep other runs out, and yield the folder for this run's work.
 
-        It yields None if a killed run of this identity had already published.
+        Work in chunks of another size, as another version may choose, is kept apart. It yields
+        None if a killed run of this identity had already published.
         """
         run, had_work = _run_name(identity), self._work.exists()
         try:
@@ -121,7 +138,7 @@ class Destination:
                     yield None
                 else:
                     self._check_replaceable(overwrite=self._overwrite)
-                    yield self._work.child(run)
+                    yield self._work.child(f"{run}/{chunk_rows}")
         finally:
             self._work.prune()
 
@@ -151,7 +168,8 @@ class Destination:
 
         options = getattr(self.folder, "options", None)
         location = getattr(self.folder, "url", self.folder.address)
-        return dict(zarr.open_group(location, mode="r", storage_options=options).arrays())
+        members = zarr.open_group(location, mode="r", storage_options=options).members(max_depth=1)
+        return {name: member for name, member in members if isinstance(member, zarr.Array)}
 
 
 def _run_name(identity: str) -> str:

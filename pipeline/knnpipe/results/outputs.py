@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from knnpipe.arrays import Array, as_slice
-from knnpipe.results.schema import Field, chunk_key
+from knnpipe.results.schema import Field
 from knnpipe.storage import Folder
 
 STAGED_GROUP = "result"
@@ -16,8 +16,8 @@ STAGED_GROUP = "result"
 class Output(Protocol):
     """Takes rows from any thread. Writing the same rows again is harmless."""
 
-    def write(self, rows: range, arrays: Mapping[str, Array]) -> None:
-        """Store the rows of one chunk, in each of these arrays."""
+    def write(self, rows: range, arrays: Mapping[str, Array], first_column: int = 0) -> None:
+        """Store one chunk of each of these arrays."""
 
 
 class MemoryOutput:
@@ -26,9 +26,25 @@ class MemoryOutput:
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.arrays = {name: np.empty(field.shape, field.dtype) for name, field in fields.items()}
 
-    def write(self, rows: range, arrays: Mapping[str, Array]) -> None:
+    def write(self, rows: range, arrays: Mapping[str, Array], first_column: int = 0) -> None:
         for name, values in arrays.items():
-            self.arrays[name][as_slice(rows)] = values
+            columns = [slice(first_column, first_column + width) for width in values.shape[1:]]
+            self.arrays[name][as_slice(rows), *columns] = values
+
+
+class RelayedOutput:
+    """What a worker writes for a result that the client keeps in memory."""
+
+    def __init__(self) -> None:
+        self._writes: list[tuple[range, Mapping[str, Array], int]] = []
+
+    def write(self, rows: range, arrays: Mapping[str, Array], first_column: int = 0) -> None:
+        self._writes.append((rows, arrays, first_column))
+
+    def pass_to(self, output: Output) -> None:
+        """Make the same writes in another output."""
+        for write in self._writes:
+            output.write(*write)
 
 
 @dataclass(frozen=True)
@@ -38,10 +54,9 @@ class StagedOutput:
     folder: Folder
     fields: Mapping[str, Field]
 
-    def write(self, rows: range, arrays: Mapping[str, Array]) -> None:
+    def write(self, rows: range, arrays: Mapping[str, Array], first_column: int = 0) -> None:
         files = {}
         for name, values in arrays.items():
-            field = self.fields[name]
-            key = chunk_key(name, len(field.shape), rows.start // field.chunk_rows)
-            files[f"{STAGED_GROUP}/{key}"] = field.encode(values)
+            key = self.fields[name].key_at(name, rows.start, first_column)
+            files[f"{STAGED_GROUP}/{key}"] = self.fields[name].encode(values)
         self.folder.write_all(files)

@@ -48,14 +48,20 @@ def by_copying(
             confirm()
             change(listed[start : start + _BATCH])
 
-    old = set(result.files())
-    old_arrays = {key for key in old if key.endswith("/" + GROUP_METADATA)}
-    for keys in (old & {GROUP_METADATA}, old_arrays, old - old_arrays - {GROUP_METADATA}):
+    for keys in _top_down(result.files()):
         in_batches(result.remove_files, keys)
     staged = run.child(STAGED_GROUP)
     in_batches(lambda keys: result.copy_from(staged, keys), chunk_keys(manifests[0]))
-    for keys in (metadata.keys() - {GROUP_METADATA}, {GROUP_METADATA}):
+    for keys in reversed(_top_down(metadata)):
         in_batches(lambda keys: result.write_all({key: metadata[key] for key in keys}), keys)
+
+
+def _top_down(keys: Iterable[str]) -> list[list[str]]:
+    """Sort files into layers: the group's metadata, its members', theirs, and the chunks."""
+    layers: list[list[str]] = [[], [], [], []]
+    for key in keys:
+        layers[key.count("/") if key.endswith(GROUP_METADATA) else -1].append(key)
+    return layers
 
 
 def interrupted_manifests(work: Folder) -> list[Manifest]:

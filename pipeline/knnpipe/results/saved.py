@@ -4,14 +4,13 @@ Every file is written once, under a new name, and carries a checksum. So a task 
 on after its run has ended, and whatever is damaged is simply not there.
 
     saved/CHUNK.TOKEN   for one chunk of test rows, their neighbours among some train rows
-    done/START-STOP     the counts of test rows whose result chunks are staged
+    done/START-STOP     the tally of test rows whose result chunks are staged
 """
 
 import contextlib
 import json
 import uuid
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,8 +19,9 @@ import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.results.outputs import STAGED_GROUP
-from knnpipe.results.schema import Field, chunk_key, is_intact
+from knnpipe.results.schema import Field, is_intact
 from knnpipe.storage import Folder, Part
+from knnpipe.tally import Tally
 
 _MARKER = "started"
 
@@ -67,7 +67,9 @@ class SavedWork:
 
     def is_empty(self) -> bool:
         """Tell whether nothing has been saved."""
-        return self.folder is None or not {"saved", "done"} & set(self.folder.entries())
+        return self.folder is None or not {"saved", "done", STAGED_GROUP} & set(
+            self.folder.entries()
+        )
 
     def save(self, partial: Partial, chunk: int, found: Found) -> None:
         """Add one chunk to a partial."""
@@ -107,11 +109,11 @@ class SavedWork:
                 tokens.setdefault(int(chunk), []).append(token)
         return tokens
 
-    def save_receipt(self, span: range, counts: Counter[str]) -> None:
+    def save_receipt(self, span: range, tally: Tally) -> None:
         """Record that these test rows are staged."""
         if self.folder is not None:
             key = _receipt_key(span)
-            self.folder.write(key, _seal(key, json.dumps(counts).encode()))
+            self.folder.write(key, _seal(key, json.dumps(tally.to_json()).encode()))
 
     def receipts(self) -> list[range]:
         """Return the spans of test rows that have a receipt."""
@@ -122,21 +124,21 @@ class SavedWork:
                 spans.append(range(start, stop))
         return spans
 
-    def redeem(self, span: range, fields: Mapping[str, Field]) -> Counter[str] | None:
-        """Return a receipt's counts, if it and all the chunks that it stands for are intact."""
+    def has_staged(self, keys: list[str]) -> bool:
+        """Tell whether these chunks of the result are all there, and intact."""
         assert self.folder is not None
-        counts = _unseal(_receipt_key(span), self.folder.read(_receipt_key(span)))
-        if counts is None:
-            return None
+        parts = [Part(f"{STAGED_GROUP}/{key}") for key in keys]
+        return all(map(is_intact, self.folder.read_parts(parts)))
+
+    def redeem(self, span: range, fields: Mapping[str, Field]) -> Tally | None:
+        """Return a receipt's tally, if it and all the chunks that it stands for are intact."""
+        assert self.folder is not None
+        tally = _unseal(_receipt_key(span), self.folder.read(_receipt_key(span)))
         by_row = {name: f for name, f in fields.items() if f.dimensions[0] == "sample"}
-        for start in span[:: by_row["valid"].chunk_rows]:
-            keys = [
-                chunk_key(name, len(f.shape), start // f.chunk_rows) for name, f in by_row.items()
-            ]
-            parts = [Part(f"{STAGED_GROUP}/{key}") for key in keys]
-            if not all(map(is_intact, self.folder.read_parts(parts))):
-                return None
-        return Counter(json.loads(counts))
+        starts = span[:: fields["valid"].chunk_rows]
+        keys = ([f.key_at(name, start) for name, f in by_row.items()] for start in starts)
+        is_whole = tally is not None and all(map(self.has_staged, keys))
+        return Tally.from_json(json.loads(tally)) if tally and is_whole else None
 
 
 def _receipt_key(span: range) -> str:

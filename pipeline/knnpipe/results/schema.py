@@ -3,9 +3,10 @@
 Chunks are encoded apart from the metadata, so that the metadata can be written last.
 """
 
+import itertools
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from knnpipe.arrays import Array, ceil_divide
 FORMAT_VERSION = 1
 GROUP_METADATA = "zarr.json"
 
-# What knnpipe wrote in a group: for each array, its number of axes and of chunks.
+# What knnpipe wrote in a group: for each array, its number of chunks along each axis.
 Manifest: TypeAlias = dict[str, list[int]]
 
 _ZSTD_LEVEL = 1
@@ -24,29 +25,43 @@ _ZSTD_LEVEL = 1
 
 @dataclass(frozen=True)
 class Field:
-    """One array of a group. It is chunked by rows only, and text has the object dtype."""
+    """One array of a group. Text has the object dtype."""
 
     shape: tuple[int, ...]
     dimensions: tuple[str, ...]
     dtype: np.dtype[Any]
     fill: Any
     chunk_rows: int
+    chunk_columns: int | None = None  # only the distance matrix is chunked by columns too
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
         """The shape of every chunk, the last too."""
-        return max(1, min(self.chunk_rows, self.shape[0])), *self.shape[1:]
+        columns = (min(size, self.chunk_columns or size) for size in self.shape[1:])
+        return max(1, min(self.chunk_rows, self.shape[0])), *columns
+
+    @property
+    def is_compressed(self) -> bool:
+        """The matrix is not: zstd would take longer than computing it, to save a tenth."""
+        return self.chunk_columns is None
+
+    def key_at(self, name: str, row: int, column: int = 0) -> str:
+        """Return where the chunk with an entry lies in the group."""
+        places = zip((row, column), self.chunk_shape, strict=False)
+        return _chunk_key(name, [place // size for place, size in places])
 
     def encode(self, values: Array) -> bytes:
         """Return the bytes of one chunk."""
         import numcodecs
 
-        is_text = self.dtype == object
-        chunk: Any = np.full(self.chunk_shape, "" if is_text else 0, self.dtype.newbyteorder("<"))
-        chunk[: len(values)] = values
+        is_text, dtype = self.dtype == object, self.dtype.newbyteorder("<")
+        chunk: Any = np.full(self.chunk_shape, "" if is_text else 0, dtype)
+        chunk[tuple(map(slice, values.shape))] = values
         if is_text:
             chunk = numcodecs.VLenUTF8().encode(chunk)
-        return bytes(numcodecs.CRC32C().encode(numcodecs.Zstd(_ZSTD_LEVEL).encode(chunk)))
+        if self.is_compressed:
+            chunk = numcodecs.Zstd(_ZSTD_LEVEL).encode(chunk)
+        return bytes(numcodecs.CRC32C().encode(chunk))
 
 
 def is_intact(chunk: bytes | None) -> bool:
@@ -59,28 +74,25 @@ def is_intact(chunk: bytes | None) -> bool:
         return False
 
 
-def chunk_key(name: str, axes: int, chunk: int) -> str:
-    """Return where an array's chunk lies in the group."""
-    return f"{name}/c/{chunk}" + "/0" * (axes - 1)
+def _chunk_key(name: str, position: Iterable[int]) -> str:
+    return "/".join([name, "c", *map(str, position)])
 
 
 def manifest_of(fields: Mapping[str, Field]) -> Manifest:
     """Return the manifest of a group with these arrays."""
-    return {
-        name: [len(field.shape), ceil_divide(field.shape[0], field.chunk_rows)]
-        for name, field in fields.items()
-    }
+    return {name: list(map(ceil_divide, f.shape, f.chunk_shape)) for name, f in fields.items()}
 
 
 def chunk_keys(manifest: Manifest) -> Iterator[str]:
     """Yield the key of every chunk in a manifest."""
-    for name, (axes, chunks) in manifest.items():
-        yield from (chunk_key(name, axes, chunk) for chunk in range(chunks))
+    for name, grid in manifest.items():
+        yield from (_chunk_key(name, position) for position in itertools.product(*map(range, grid)))
 
 
 def metadata_keys(manifest: Manifest) -> list[str]:
-    """Return the keys of the arrays' metadata files."""
-    return [f"{name}/zarr.json" for name in manifest]
+    """Return the keys of the metadata files of the arrays, and then of the subgroups."""
+    subgroups = {name.partition("/")[0] for name in manifest if "/" in name}
+    return [f"{name}/zarr.json" for name in [*manifest, *sorted(subgroups)]]
 
 
 def metadata_files(fields: Mapping[str, Field], record: Mapping[str, Any]) -> dict[str, bytes]:
@@ -101,7 +113,7 @@ def metadata_files(fields: Mapping[str, Field], record: Mapping[str, Any]) -> di
             dtype=str if field.dtype == object else field.dtype,
             fill_value=field.fill,
             dimension_names=field.dimensions,
-            compressors=[ZstdCodec(level=_ZSTD_LEVEL), Crc32cCodec()],
+            compressors=[ZstdCodec(level=_ZSTD_LEVEL)] * field.is_compressed + [Crc32cCodec()],
         )
     with warnings.catch_warnings():
         # Zarr warns that this is no standard yet, and xarray warns if it is not there.

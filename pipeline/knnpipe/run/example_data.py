@@ -69,7 +69,7 @@ def make_example_data(options: Options) -> Result:
                 "options": made | {"seed": options.seed},
             }
             identity = hashlib.sha256(json.dumps([name, record]).encode()).hexdigest()
-            with destinations[name].claim(identity) as work:
+            with destinations[name].claim(identity, chunk_rows) as work:
                 assert work is not None  # the record has no fingerprint that could match
                 write = functools.partial(
                     _write_chunk, StagedOutput(work, fields), centres, (options.seed, part), advance

@@ -1,28 +1,50 @@
-"""A job: the opened inputs, checked against each other, and what is to be made of them."""
+"""A job: the opened inputs, and what is to be made of them. It travels with every task."""
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.errors import InputError
-from knnpipe.options import Options
 from knnpipe.results.schema import FORMAT_VERSION, Field
-from knnpipe.run.plan import Shape
-from knnpipe.search.float_screen import MAX_WIDTH
+from knnpipe.run.columns import Column
+from knnpipe.run.shape import Shape
+from knnpipe.run.splits import Splits
 from knnpipe.search.heaps import NO_ROW
-from knnpipe.sources.features import check_features, working_dtype
-from knnpipe.sources.labels import check_labels
-from knnpipe.sources.opening import Dataset, open_dataset
-from knnpipe.sources.source import TEXT_BYTES, Source
+from knnpipe.search.metrics import METRICS, Metric
+from knnpipe.search.scaling import Scaler
+from knnpipe.sources.features import working_dtype
+from knnpipe.sources.source import Layout, Source
 from knnpipe.storage import Readable
-from knnpipe.voting.classes import Classes
+from knnpipe.tally import Tally
+from knnpipe.voting.weights import Weighting
 
-_CLASS_CHUNK_ROWS = 1 << 16
-_USUAL_CLASSES = 1 << 15
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that decide the values of a result."""
+
+    k: int
+    metric: str
+    standardize: bool
+    drop_invalid: bool
+    save_neighbors: bool
+    weights: Weighting
+    temperature: float
+    regress: bool
+    class_weight: str | Mapping[Any, float] | None
+    min_confidence: float | None
+    proba: bool
+
+
+class SavedNeighbors(NamedTuple):
+    """What `vote` has in place of features."""
+
+    indices: Source
+    distances: Source
 
 
 @dataclass(frozen=True)
@@ -30,101 +52,114 @@ class Job:
     """Everything that a task needs, besides its plan."""
 
     command: str
-    train: Source
-    test: Source
-    labels: Source | None
-    test_labels: Source | None
-    k: int
-    leaves_self_out: bool
-    saves_neighbors: bool
-    drop_invalid: bool
-    keeps_result: bool
+    settings: Settings
+    train_rows: int
+    features: tuple[Source, Source] | None  # train and test, which may be one source
+    neighbors: SavedNeighbors | None
+    columns: tuple[Column, ...]
+    keeps_result: bool  # in memory
     is_remote: bool  # some source, or the result, is
     folders: tuple[Readable, ...]  # the inputs' places, which no output may overlap
-    # Known once the labels have been surveyed:
-    classes: Classes | None = None
-    has_missing_labels: bool = False
+    ks: tuple[int, ...] = ()  # for `tune` to score; it writes nothing
+    groups: Source | None = None
+    splits: Splits | None = None
+    only_group: int | None = None  # fit on the others, and search for this group's rows alone
+    scaler: Scaler | None = None  # known once it has been fitted
+
+    @property
+    def train(self) -> Source:
+        """The train features."""
+        assert self.features is not None
+        return self.features[0]
+
+    @property
+    def test(self) -> Source:
+        """The source that has a row for each row of the result."""
+        if self.neighbors is not None:
+            return self.neighbors.distances
+        assert self.features is not None
+        return self.features[1]
+
+    @property
+    def metric(self) -> Metric:
+        """The metric, as kernels take it."""
+        return METRICS[self.settings.metric](self.test.width)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The floats that rows are held in."""
-        return working_dtype(self.train, self.test)
+        """The floats that rows are read into."""
+        return working_dtype(*self.features or [self.test])
 
     @property
     def sources(self) -> dict[str, Source]:
-        """Each input, by its option's name."""
-        named = {
-            "train": self.train,
-            "test": None if self.leaves_self_out else self.test,
-            "labels": self.labels,
-            "test_labels": self.test_labels,
-        }
-        return {name: source for name, source in named.items() if source is not None}
+        """Each input, by a key that is its option's name, or else its array's."""
+        sources = self.neighbors._asdict() if self.neighbors else {"train": self.train}
+        if self.features and self.test is not self.train:
+            sources["test"] = self.test
+        for column in self.columns:
+            sources |= column.sources
+        return sources if self.groups is None else sources | {"groups": self.groups}
 
     @property
     def shape(self) -> Shape:
         """The job as a plan sees it."""
-        row_bytes = 1 + (16 * self.k if self.saves_neighbors else 0)
-        row_bytes += 0 if self.labels is None else 8 + self.labels.dtype.itemsize
-        # Room for these is set aside before the survey, so that the cap a refusal names holds.
-        classes = max(len(self.classes or ()), _USUAL_CLASSES) if self.labels is not None else 0
-        may_be_missing = self.labels is not None and self.labels.dtype.kind in "fO"
+        settings, columns = self.settings, self.columns
+        is_wide = settings.standardize or self.metric.has_unit_rows
+        row_bytes = 1 + 16 * settings.k * settings.save_neighbors
+        row_bytes += sum(column.row_bytes(has_proba=settings.proba) for column in columns)
+        # Labels that may be missing are looked up for each block of train rows, as groups are.
+        by_block = [c.labels for c in columns if c.labels.dtype.kind in "fO" and self.features]
+        by_block += [] if self.groups is None else [self.groups]
+        is_matrix = self.command == "distances"
         return Shape(
-            train=self.train.layout,
+            train=self.train.layout if self.features else Layout(self.train_rows, 1, 0, 1, 1),
             test=self.test.layout,
-            labels=None if self.labels is None else self.labels.layout,
-            test_labels=None if self.test_labels is None else self.test_labels.layout,
-            k=self.k,
-            itemsize=self.dtype.itemsize,
-            result_row_bytes=row_bytes,
+            narrow={n: s.layout for n, s in self.sources.items() if n not in ("train", "test")},
+            k=settings.k,
+            itemsize=8 if is_wide else self.dtype.itemsize,
+            block_copies=2 + settings.standardize + self.metric.has_unit_rows,
+            code_bytes=max((column.code_bytes for column in columns), default=0),
+            result_row_bytes=8 * self.train_rows + 1 if is_matrix else row_bytes * (not self.ks),
             keeps_result=self.keeps_result,
             is_remote=self.is_remote,
-            class_count=classes,
-            class_bytes=classes * self.bytes_per_class,
-            reads_labels_by_block=may_be_missing,
+            is_matrix=is_matrix,
+            tally_bytes=max((column.tally_bytes for column in columns), default=0),
+            held_bytes=sum(column.class_bytes for column in columns)
+            + sum(4 * source.layout.stripe_rows * source.layout.row_bytes for source in by_block)
+            + (self.splits.memory if self.splits else 0)
+            + 96 * self.test.width * settings.standardize,
         )
 
-    @property
-    def bytes_per_class(self) -> int:
-        """The memory to allow for a class."""
-        is_text = self.labels is not None and self.labels.dtype.kind in "OTUS"
-        return 2 * TEXT_BYTES if is_text else 32
+    def is_tested(self, rows: range) -> Array:
+        """Tell which of some test rows are searched for."""
+        if self.only_group is None or self.splits is None:
+            return np.ones(len(rows), bool)
+        is_in_group: Array = self.splits.groups(rows) == self.only_group
+        return is_in_group
 
-    def fields(self, rows_invalid: int | None = None) -> dict[str, Field]:
-        """Return the arrays of the result, as they are written or, given the count, published.
+    def is_fitted_on(self, rows: range) -> Array:
+        """Tell which of some train rows are not held out."""
+        return np.ones(len(rows), bool) if self.only_group is None else ~self.is_tested(rows)
 
-        Boolean labels are written as int8, to have a fill. With no fill, the bytes are booleans.
-        """
-        rows, chunk_rows = len(self.test), self.shape.chunk_rows
-
-        def per_sample(dtype: Any, fill: Any, *more: int) -> Field:
-            dimensions = ("sample", "neighbor")[: 1 + len(more)]
-            return Field((rows, *more), dimensions, np.dtype(dtype), fill, chunk_rows)
-
-        fields = {"valid": per_sample(bool, False)}
-        if self.saves_neighbors:
-            fields["indices"] = per_sample(np.int64, NO_ROW, self.k)
-            fields["distances"] = per_sample(np.float64, np.nan, self.k)
-        if self.classes is not None:
-            table, values = self.classes.table, self.classes.values
-            fields["labels"] = per_sample(table.dtype, table[-1])
-            if values.dtype == bool and rows_invalid == 0:
-                fields["labels"] = per_sample(bool, False)
-            fields["confidence"] = per_sample(np.float64, np.nan)
-            fields["classes"] = Field(
-                values.shape, ("class",), values.dtype, values[0], _CLASS_CHUNK_ROWS
-            )
+    def fields(self, tally: Tally | None = None) -> dict[str, Field]:
+        """Return the arrays of the result: as they are written or, given its tally, published."""
+        if self.ks:
+            return {}
+        rows, shape, settings = len(self.test), self.shape, self.settings
+        chunk_rows = shape.chunk_rows
+        fields = {"valid": Field((rows,), ("sample",), np.dtype(bool), False, chunk_rows)}
+        if shape.is_matrix:
+            size, axes = (rows, self.train_rows), ("sample", "train")
+            matrix = Field(size, axes, np.dtype(float), np.nan, chunk_rows, shape.chunk_columns)
+            fields["distances"] = matrix
+        elif settings.save_neighbors:
+            size, axes = (rows, settings.k), ("sample", "neighbor")
+            fields["indices"] = Field(size, axes, np.dtype(np.int64), NO_ROW, chunk_rows)
+            fields["distances"] = Field(size, axes, np.dtype(float), np.nan, chunk_rows)
+        for column in self.columns:
+            is_full = tally is not None and not tally.section(column.name)["unpredicted"]
+            fields |= column.fields(rows, chunk_rows, has_proba=settings.proba, is_full=is_full)
         return fields
-
-    def in_own_dtype(self, arrays: dict[str, Array], rows_invalid: int) -> dict[str, Array]:
-        """Give labels in memory the kind of array that the train labels came in."""
-        if self.labels is None:
-            return arrays
-        if (kind := self.labels.dtype.kind) not in "TUS":
-            dtype = self.fields(rows_invalid)["labels"].dtype
-            return arrays | {"labels": arrays["labels"].astype(dtype, copy=False)}
-        text = {n: arrays[n].astype("T" if kind == "T" else str) for n in ("labels", "classes")}
-        return arrays | {n: np.char.encode(v) if kind == "S" else v for n, v in text.items()}
 
     def fingerprints(self, *, only_stored: bool = False) -> dict[str, str]:
         """Return each input's fingerprint. One in memory takes a pass over all its values."""
@@ -135,79 +170,13 @@ class Job:
         }
 
     def record(self, inputs: dict[str, str]) -> dict[str, Any]:
-        """Return what decides the result's values, and the identity that sums it up."""
-        options = {
-            "k": self.k,
-            "metric": "euclidean",
-            "save_neighbors": self.saves_neighbors,
-            "drop_invalid": self.drop_invalid,
+        """Return what decides the result's values, and the fingerprint that sums it up."""
+        options = dict(vars(self.settings))
+        if isinstance(weights := self.settings.class_weight, Mapping):
+            options["class_weight"] = {str(label): weight for label, weight in weights.items()}
+        record = {"command": self.command, "options": options, "train_rows": self.train_rows}
+        summed = json.dumps([record, inputs, FORMAT_VERSION], sort_keys=True, default=repr)
+        return record | {
+            "inputs": inputs,
+            "fingerprint": hashlib.sha256(summed.encode()).hexdigest(),
         }
-        record = {"command": self.command, "options": options, "inputs": inputs}
-        summed = json.dumps([record, FORMAT_VERSION, self.shape.chunk_rows])
-        return record | {"fingerprint": hashlib.sha256(summed.encode()).hexdigest()}
-
-
-def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
-    """Open the inputs, and refuse all that can be refused from their metadata."""
-    votes = command == "predict"
-    options.require("train", *(["test"] if votes else []))
-    datasets = {
-        name: open_dataset(given, name, options.storage_options_for(given))
-        for name in ("train", "test", "labels", "test_labels")
-        if (given := getattr(options, name)) is not None
-    }
-    train = datasets["train"].main("X")
-    test = datasets["test"].main("X") if "test" in datasets else train
-    _check_features(train, test, options.k, leaves_self_out="test" not in datasets)
-    labels = _labels_of(datasets["train"], datasets.get("labels"), train) if votes else None
-    truth = _labels_of(datasets["test"], datasets.get("test_labels"), test) if votes else None
-    if votes and labels is None:
-        raise InputError(
-            f"There are no labels for {train.name}. Pass --labels, or give a group with X and y."
-        )
-    places = (*datasets.values(), train, test, labels, truth)
-    folders = tuple(p.folder for p in places if p is not None and p.folder is not None)
-    return Job(
-        command=command,
-        train=train,
-        test=test,
-        labels=labels,
-        test_labels=truth,
-        k=options.k,
-        leaves_self_out="test" not in datasets,
-        saves_neighbors=options.save_neighbors or not votes,
-        drop_invalid=options.drop_invalid,
-        keeps_result=keeps_result,
-        is_remote=any(folder.is_remote for folder in folders) or "://" in str(options.out),
-        folders=folders,
-    )
-
-
-def _labels_of(dataset: Dataset, named: Dataset | None, features: Source) -> Source | None:
-    labels = dataset.member("y") if named is None else named.main("y")
-    if labels is not None:
-        check_labels(labels, features)
-    return labels
-
-
-def _check_features(train: Source, test: Source, k: int, *, leaves_self_out: bool) -> None:
-    if not len(train):
-        raise InputError(f"{train.name} has no rows. Give a train set with at least one.")
-    check_features(train, MAX_WIDTH)
-    check_features(test, MAX_WIDTH)
-    if train.width != test.width:
-        raise InputError(
-            f"{test.name} has {test.width:,} features in a row, but {train.name} has "
-            f"{train.width:,}. Give both the same features."
-        )
-    axes = [[size for size in source.shape[1:] if size > 1] for source in (train, test)]
-    if min(map(len, axes)) > 1 and axes[0] != axes[1]:
-        raise InputError(
-            f"Rows of {test.name} have the shape {test.shape[1:]}, but rows of {train.name} have "
-            f"{train.shape[1:]}, so their features would not line up. Give both the same axes."
-        )
-    most = len(train) - leaves_self_out
-    if k > most:
-        rows = "other rows for each row" if leaves_self_out else "rows"
-        way_out = f"Use -k {most} or less" if most else "Give more rows, or --test"
-        raise InputError(f"k is {k}, but {train.name} has only {most} {rows}. {way_out}.")

@@ -1,21 +1,18 @@
-"""Labels, out of core: one survey for their classes, then a look-up for each band's neighbours."""
+"""Labels, out of core: one survey of them all, then a look-up for each band's neighbours."""
 
 import functools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from knnpipe.arrays import Array, as_slice, ceil_divide, cut
 from knnpipe.errors import InputError
-from knnpipe.run.plan import Plan
-from knnpipe.run.reading import Reading
-from knnpipe.run.threads import Threads
-from knnpipe.sources.labels import as_labels
-from knnpipe.sources.source import Source
-from knnpipe.voting.classes import NO_CLASS, Classes, distinct
-
-NO_LABEL = -2  # the code of a row whose label is missing
+from knnpipe.run.columns import Column
+from knnpipe.run.runner import Context
+from knnpipe.sources.labels import as_labels, as_targets
+from knnpipe.voting.classes import count_labels, merge_counts
 
 
 @dataclass
@@ -24,9 +21,10 @@ class Survey:
 
     name: str
     most_classes: int | None
-    classes: Array = field(default_factory=lambda: np.empty(0))
     labelled: int = 0
     is_text: bool | None = None
+    classes: Array = field(default_factory=lambda: np.empty(0))
+    counts: Array = field(default_factory=lambda: np.empty(0, np.int64))
 
     def absorb(self, other: "Survey") -> None:
         """Take in the survey of other rows."""
@@ -36,7 +34,8 @@ class Survey:
             raise InputError(f"{self.name} mixes text and numbers. Make the labels all one kind.")
         self.labelled, self.is_text = self.labelled + other.labelled, other.is_text
         if self.most_classes is not None:
-            self.classes = distinct(self.classes, other.classes)
+            mine, theirs = (self.classes, self.counts), (other.classes, other.counts)
+            self.classes, self.counts = merge_counts(mine, theirs)
             if len(self.classes) > self.most_classes:
                 raise InputError(
                     f"{self.name} has over {self.most_classes:,} different labels, more than the "
@@ -44,59 +43,54 @@ class Survey:
                 )
 
 
-def survey_labels(
-    threads: Threads, labels: Source, reading: Reading, span: range, most_classes: int | None
-) -> Survey:
-    """Check every label in a span."""
-    survey, lock = Survey(labels.name, most_classes), threading.Lock()
+def survey_labels(key: str, most_classes: int | None, context: Context, span: range) -> Survey:
+    """Check a span of one of the job's sources. Rows of a group that is held out get no count."""
+    job, source = context.job, context.job.sources[key]
+    survey, lock = Survey(source.name, most_classes), threading.Lock()
 
     def look_at(rows: range, values: Array) -> None:
-        present, _ = as_labels(values, labels, rows.start)
-        classes = present[:0] if most_classes is None else distinct(present)
+        if job.settings.regress and key != "groups":
+            labelled = ~np.isnan(as_targets(values, source, rows.start)[:, 0])
+            part = Survey(source.name, None, int(labelled.sum()), False)
+        else:
+            labels, present = as_labels(values, source, rows.start)
+            part = Survey(source.name, None, len(labels), labels.dtype == object)
+            if most_classes is not None:
+                part.classes, part.counts = count_labels(labels, job.is_fitted_on(rows)[present])
         with lock:
-            survey.absorb(Survey(labels.name, None, classes, len(present), present.dtype == object))
+            survey.absorb(part)
 
-    threads.stream(labels, reading, reading.windows_of(span), [look_at])
+    context.stream(key, span, look_at)
     return survey
 
 
-def _encode(values: Array, labels: Source, classes: Classes) -> Array:
-    found, present = as_labels(values, labels, 0)  # surveyed, so no row will be named
-    codes = np.full(len(values), NO_LABEL, np.int32)
-    codes[present] = classes.encode(found)
-    return codes
-
-
-def read_codes(
-    threads: Threads, labels: Source, reading: Reading, classes: Classes, span: range
-) -> Array:
-    """Return the codes of the labels in a span."""
-    codes = np.empty(len(span), np.int32)
+def read_encoded(context: Context, column: Column, span: range) -> Array:
+    """Return the true labels of some test rows, encoded."""
+    key, encoded = column.key("test_labels"), column.blank(len(span))
 
     def fill(rows: range, values: Array) -> None:
-        codes[as_slice(rows, span.start)] = _encode(values, labels, classes)
+        encoded[as_slice(rows, span.start)] = column.encode(values, context.job.sources[key])
 
-    threads.stream(labels, reading, reading.windows_of(span), [fill])
-    return codes
+    context.stream(key, span, fill)
+    return encoded
 
 
-def neighbor_codes(
-    threads: Threads, labels: Source, plan: Plan, classes: Classes, indices: Array
-) -> Array:
-    """Return the code of each neighbour's label, reading only the windows that hold one."""
-    reading, codes = plan.reading_of("labels"), np.full(indices.shape, NO_CLASS, np.int32)
+def look_up(context: Context, column: Column, indices: Array) -> Array:
+    """Return each neighbour's label, encoded, reading only the windows that hold one."""
+    labels, plan, encoded = column.labels, context.plan, column.blank(*indices.shape)
+    reading = plan.readings[column.key("labels")]
+    encode: Callable[[Array], Array] = functools.partial(column.encode, source=labels)
     chunks = [as_slice(rows) for rows in cut(range(len(indices)), plan.chunk_rows)]
-    shares = min(
-        len(chunks), plan.shares(len(indices), ceil_divide(len(labels), reading.piece_rows))
-    )
+    pieces = ceil_divide(len(labels), reading.piece_rows)
+    shares = min(len(chunks), plan.shares(len(indices), pieces))
     is_dense = indices.size > shares * len(labels)  # then each label is looked up many times
 
     def fill(share: int, rows: range, values: Array) -> None:
-        table = _encode(values, labels, classes) if is_dense else values
+        table = encode(values) if is_dense else values
         for chunk in chunks[share::shares]:
             inside = (indices[chunk] >= rows.start) & (indices[chunk] < rows.stop)
             found = table[indices[chunk][inside] - rows.start]
-            codes[chunk][inside] = found if is_dense else _encode(found, labels, classes)
+            encoded[chunk][inside] = found if is_dense else encode(found)
 
     # Whether any neighbour lies in each run of window_rows labels; NO_ROW marks a spare last one.
     size = reading.window_rows
@@ -108,5 +102,6 @@ def neighbor_codes(
         for window in reading.windows_of(range(len(labels)))
         if is_needed[window[0] // size] or is_needed[window[-1] // size]
     )
-    threads.stream(labels, reading, windows, [functools.partial(fill, n) for n in range(shares)])
-    return codes
+    consumers = [functools.partial(fill, share) for share in range(shares)]
+    context.threads.stream(labels, reading, windows, consumers)
+    return encoded

@@ -1,22 +1,22 @@
 """Running a job on this process's threads, which all work on one band at a time."""
 
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from knnpipe.progress import Advance
-from knnpipe.results.outputs import Output
-from knnpipe.results.saved import Partial, SavedWork
+from knnpipe.results.saved import Partial
 from knnpipe.run import spans
+from knnpipe.run.finishing import finish
 from knnpipe.run.job import Job
 from knnpipe.run.machine import Resources
 from knnpipe.run.plan import Plan, make_plan
 from knnpipe.run.resuming import Backlog, Checkpoints, LostWorkError, Pace, keys_of, restore
-from knnpipe.run.runner import Context, Item, Runner, Task, Value
-from knnpipe.run.tasks import finish, search
+from knnpipe.run.runner import Context, Item, Runner, Task, Value, Workspace
+from knnpipe.run.searching import search
 from knnpipe.run.threads import start_threads
 from knnpipe.search.band import Band
 from knnpipe.search.heaps import Heaps
+from knnpipe.tally import Tally
 
 
 class LocalRunner(Runner):
@@ -31,54 +31,46 @@ class LocalRunner(Runner):
         return make_plan(job.shape, self.resources)
 
     def map(
-        self, job: Job, saved: SavedWork, task: Task[Item, Value], items: Iterable[Item]
+        self, job: Job, workspace: Workspace, task: Task[Item, Value], items: Iterable[Item]
     ) -> Iterator[tuple[Item, Value]]:
         plan = self.plan(job)
-        with start_threads(plan.threads, plan.readers) as threads:
-            outcomes = [(item, task(Context(job, plan, threads, saved), item)) for item in items]
-        return iter(outcomes)
+        for item in items:
+            with start_threads(plan.threads, plan.readers) as threads:
+                value = task(Context(job, plan, threads, *workspace), item)
+            yield item, value
 
-    def search(
-        self, job: Job, saved: SavedWork, backlog: Backlog, output: Output, advance: Advance
-    ) -> Counter[str]:
-        plan, counts = self.plan(job), Counter[str]()
-        with start_threads(plan.threads, plan.readers) as threads:
-            run = _Run(Context(job, plan, threads, saved), backlog, advance)
-            for span, partials in backlog.bands(plan.band_rows):
-                try:
-                    counts += run.band(span, partials, output)
-                except LostWorkError:
-                    counts += run.band(span, [], output)
-        return counts
+    def search(self, job: Job, workspace: Workspace, backlog: Backlog, advance: Advance) -> Tally:
+        bands, tally = backlog.bands(self.plan(job).band_rows), Tally()
+        for _, part in self.map(job, workspace, _Search(backlog, advance).do_band, bands):
+            tally += part
+        return tally
 
 
-class _Run:
-    def __init__(self, context: Context, backlog: Backlog, advance: Advance) -> None:
-        self._context, self._advance, self._pace = context, advance, Pace()
+class _Search:
+    def __init__(self, backlog: Backlog, advance: Advance) -> None:
+        self._advance, self._pace, self._lock = advance, Pace(), threading.Lock()
         self._rows_left, self._rows_done = max(1, backlog.test_rows - backlog.rows_done), 0.0
-        self._lock = threading.Lock()
 
-    def band(self, span: range, partials: list[Partial], output: Output) -> Counter[str]:
-        job, saved, chunk_rows = (
-            self._context.job,
-            self._context.saved,
-            self._context.plan.chunk_rows,
-        )
-        heaps = Heaps.empty(len(span), job.k)
-        restore(saved, span, chunk_rows, heaps, partials)
+    def do_band(self, context: Context, work: tuple[range, list[Partial]]) -> Tally:
+        (span, partials), job, saved = work, context.job, context.saved
+        heaps, chunk_rows = Heaps.empty(len(span), job.settings.k), context.plan.chunk_rows
+        try:
+            restore(saved, span, chunk_rows, heaps, partials)
+        except LostWorkError:
+            heaps, partials = Heaps.empty(len(span), job.settings.k), []
         checkpoints = Checkpoints(saved, span, chunk_rows, partials, self._pace)
 
         def on_scanned(band: Band, block: range, shares: int) -> None:
-            rows = len(span) * len(block) / len(job.train) / shares
+            rows = len(span) * len(block) / job.train_rows / shares
             self._advance(rows)
             with self._lock:
                 self._rows_done += rows
             if saved.folder is not None:
                 checkpoints.scanned(band, block, shares, self._rows_done / self._rows_left)
 
-        left = spans.missing(spans.union(*(p.covered for p in partials)), len(job.train))
-        counts = search(self._context, span, heaps, left, on_scanned)
-        counts += finish(self._context, span, heaps, output)
+        left = spans.missing(spans.union(*(p.covered for p in partials)), job.train_rows)
+        tally = search(context, span, heaps, left, on_scanned)
+        tally += finish(context, span, heaps)
         saved.remove(keys_of(checkpoints.partials, span, chunk_rows))
         self._pace.has_saved()
-        return counts
+        return tally

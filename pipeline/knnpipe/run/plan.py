@@ -5,7 +5,7 @@ reading, and one band. Each band is one more pass over the train set, so the ban
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from knnpipe.arrays import GIB, KIB, MIB, ceil_divide, round_up
 from knnpipe.errors import InputError
 from knnpipe.run.machine import Resources
 from knnpipe.run.reading import Reading, plan_reading
+from knnpipe.run.shape import Shape
 from knnpipe.search.bound import PANEL
 from knnpipe.search.screen import TILE
 from knnpipe.sources.source import Layout
@@ -21,38 +22,10 @@ _BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # a block is rescored from the last-le
 _GROUP_CODE_BYTES = 192 * KIB  # a group's codes are screened from the second-level cache
 _GROUP_ROWS = 516
 _SHARE_ROWS = (1 << 10, 1 << 15)  # test rows in a task: enough to repay packing, few enough to stop
-_CHUNK_BYTES = 16 * MIB  # of a band, for each chunk of the result
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing
 _READERS = 6
+_USUAL_TALLY_BYTES = 2 * MIB  # set aside before the classes are known
 _USABLE = 0.9  # the allocator keeps some of what is freed
-
-
-@dataclass(frozen=True)
-class Shape:
-    """All that a plan knows of a job."""
-
-    train: Layout
-    test: Layout
-    labels: Layout | None
-    test_labels: Layout | None
-    k: int
-    itemsize: int  # of the floats that rows are held in
-    result_row_bytes: int
-    keeps_result: bool  # in memory
-    is_remote: bool = False
-    class_count: int = 0
-    class_bytes: int = 0
-    reads_labels_by_block: bool = False  # to leave out the train rows that have none
-
-    @property
-    def band_row_bytes(self) -> int:
-        """A test row as floats and packed, its heap, its neighbours' codes and its bookkeeping."""
-        return self.train.width * (self.itemsize + 4) + 20 * self.k + 48
-
-    @property
-    def chunk_rows(self) -> int:
-        """Rows in a chunk of the result. The cap and the workers have no say in it."""
-        return 1 << max(0, min(16, int(math.log2(_CHUNK_BYTES / self.band_row_bytes))))
 
 
 @dataclass(frozen=True)
@@ -63,21 +36,23 @@ class Plan:
     threads: int
     readers: int  # more threads, which only wait for remote storage
     band_rows: int
-    train: Reading  # its pieces are the blocks
-    test: Reading  # its pieces are the groups
-    labels: Reading | None
-    test_labels: Reading | None
+    readings: Mapping[str, Reading]  # for each source; they are read one at a time
     memory: int  # the projected peak
+
+    @property
+    def train(self) -> Reading:
+        """How the train set is read. Its pieces are the blocks."""
+        return self.readings["train"]
+
+    @property
+    def test(self) -> Reading:
+        """How the test set is read. Its pieces are the groups."""
+        return self.readings["test"]
 
     @property
     def chunk_rows(self) -> int:
         """Rows in a chunk of the result."""
         return self.shape.chunk_rows
-
-    def reading_of(self, source: str) -> Reading:
-        """Return how one of the job's sources is read, by its option's name."""
-        reading: Reading = getattr(self, source)
-        return reading
 
     def shares(self, test_rows: int, pieces: int) -> int:
         """Return the number of tasks among which one piece of the train set splits a band."""
@@ -93,8 +68,9 @@ class Plan:
         blocks = ceil_divide(train.rows, self.train.window_rows) * ceil_divide(
             min(self.train.window_rows, train.rows), self.train.piece_rows
         )
-        passes = [(self.train, bands), (self.labels, bands + 1)]
-        passes += [(self.test, 1), (self.test_labels, 2)]
+        # Labels are surveyed once, and the train set's are looked up for each band.
+        passes = {key: 2 if "test_labels" in key else bands + 1 for key in shape.narrow}
+        passes |= {"train": bands, "test": 1, "indices": 1, "distances": 0}
         return {
             "rows": test.rows,
             "train_rows": train.rows,
@@ -107,9 +83,8 @@ class Plan:
             "tasks": bands * blocks * self.shares(min(self.band_rows, test.rows), blocks),
             "memory": self.memory,
             "bytes_read": sum(
-                count * reading.decodes * reading.layout.rows * reading.layout.row_bytes
-                for reading, count in passes
-                if reading is not None
+                passes[key] * reading.decodes * reading.layout.rows * reading.layout.row_bytes
+                for key, reading in self.readings.items()
             ),
             "bytes_written": 0 if shape.keeps_result else test.rows * shape.result_row_bytes,
         }
@@ -120,7 +95,7 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
     budget = int(resources.for_rows * _USABLE)
     for threads, block_bytes in _generous_to_lean(resources.threads):
         sizes = _Sizes(shape, threads, block_bytes)
-        if sizes.least <= budget and sizes.scratch <= budget // 4:
+        if sizes.least <= budget and sizes.scratch <= budget // 2:
             break
     if sizes.least > budget:
         raise InputError(_too_small(sizes, resources))
@@ -135,12 +110,12 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
     while True:
         band_rows = band_chunks * shape.chunk_rows
         readings = sizes.readings(band_rows, for_reading)
-        held = sizes.band_bytes(band_rows) + max(r.memory for r in readings if r is not None)
+        held = sizes.band_bytes(band_rows) + max(r.memory for r in readings.values())
         if held <= spare or band_chunks == 1:
             break
         band_chunks -= ceil_divide(band_chunks, 16)
     memory = resources.cap_for(int((sizes.scratch + sizes.kept + held) / _USABLE))
-    return Plan(shape, threads, sizes.readers, band_rows, *readings, memory)
+    return Plan(shape, threads, sizes.readers, band_rows, readings, memory)
 
 
 def _generous_to_lean(threads: int) -> Iterator[tuple[int, int]]:
@@ -171,6 +146,8 @@ class _Sizes:
 
     @property
     def block_rows(self) -> int:
+        if self.shape.is_matrix:
+            return self.shape.chunk_columns
         row_bytes = max(self.shape.train.width * self.shape.itemsize, 256)
         fitting = max(1, self.block_bytes // row_bytes)
         rows = round_up(fitting, PANEL) if fitting > PANEL // 4 else fitting
@@ -180,13 +157,14 @@ class _Sizes:
     def scratch(self) -> int:
         """What all threads hold while they search a block or finish a chunk of the result."""
         shape, width = self.shape, self.shape.train.width
-        # A block converted, compacted and packed for both screens; the products; the frame's rows.
-        searching = self.block_rows * (width * (2 * shape.itemsize + 4) + 64)
-        searching += round_up(self.block_rows, PANEL) * width + MIB + 15 * 24 * width
-        if shape.reads_labels_by_block and shape.labels is not None:
-            searching += shape.labels.decode_bytes + shape.labels.least_rows * shape.labels.itemsize
         rows = min(shape.chunk_rows, shape.test.rows)
-        finishing = rows * (28 * shape.k + 2 * shape.result_row_bytes) + 8 * shape.class_count
+        searching = self.block_rows * (width * (shape.block_copies * shape.itemsize + 8) + 64)
+        searching += 15 * 24 * width  # the sample for a frame
+        if shape.is_matrix:  # a tile is spread out, padded and checksummed; BLAS has its buffers
+            return self.threads * (searching + 5 * 8 * rows * self.block_rows + 4 * MIB)
+        searching += 4 * round_up(self.block_rows, PANEL) * width * (self.block_rows < PANEL) + MIB
+        finishing = rows * (48 * shape.k + 3 * shape.result_row_bytes + 4 * shape.code_bytes)
+        finishing += max(shape.tally_bytes, _USUAL_TALLY_BYTES)
         saving = rows * shape.k * 120  # one thread at a time saves or restores a chunk's heaps
         busy = self.threads * max(searching, finishing + 2 * self.block_bytes)
         return busy + self.readers * finishing + (0 if shape.keeps_result else saving)
@@ -196,45 +174,42 @@ class _Sizes:
         """What is held from the first band to the last."""
         shape = self.shape
         result = shape.test.rows * shape.result_row_bytes if shape.keeps_result else 0
-        return result + shape.class_bytes
+        return result + shape.held_bytes
 
     def band_bytes(self, rows: int) -> int:
         return min(rows, self.shape.test.rows) * self.shape.band_row_bytes
 
-    def readings(
-        self, band_rows: int, budget: int
-    ) -> tuple[Reading, Reading, Reading | None, Reading | None]:
-        """Plan to read the train set, the test set and the labels of each, one at a time."""
+    def readings(self, band_rows: int, budget: int) -> dict[str, Reading]:
+        """Plan to read each source."""
         shape, band_rows = self.shape, min(band_rows, self.shape.test.rows)
 
         def read(layout: Layout, rows: int, piece_rows: int) -> Reading:
-            return plan_reading(layout, rows, piece_rows, self.threads + self.readers, budget)
+            threads = self.threads + self.readers
+            return plan_reading(layout, rows, piece_rows, threads, budget, aligned=shape.is_matrix)
 
-        def of_labels(layout: Layout | None, rows: int) -> Reading | None:
-            if layout is None:
-                return None
-            piece_rows = max(1, self.block_bytes // (2 * layout.itemsize + 16))
-            return read(layout, rows, piece_rows)
+        readings = {
+            "train": read(shape.train, shape.train.rows, self.block_rows),
+            "test": read(shape.test, band_rows, self._group_rows(band_rows)),
+        }
+        for key, layout in shape.narrow.items():
+            piece_rows = max(1, self.block_bytes // (layout.width * (2 * layout.itemsize + 16)))
+            readings[key] = read(layout, layout.rows, piece_rows)
+        return readings
 
+    def _group_rows(self, band_rows: int) -> int:
+        shape = self.shape
+        if shape.is_matrix:
+            return shape.chunk_rows
         # With two groups for each thread, one is nearly always free.
         for_threads = ceil_divide(band_rows, 2 * self.threads if self.threads > 1 else 1)
-        group_rows = min(_GROUP_ROWS, _GROUP_CODE_BYTES // shape.test.width, for_threads)
-        group_rows = min(round_up(max(1, group_rows), TILE), self._most_group_rows)
-        return (
-            read(shape.train, shape.train.rows, self.block_rows),
-            read(shape.test, band_rows, group_rows),
-            of_labels(shape.labels, shape.train.rows),
-            of_labels(shape.test_labels, band_rows),
-        )
-
-    @property
-    def _most_group_rows(self) -> int:
+        rows = min(_GROUP_ROWS, _GROUP_CODE_BYTES // shape.test.width, for_threads)
         # A group is converted in the same scratch space as a block.
-        return max(1, self.block_bytes // (self.shape.test.width * self.shape.itemsize))
+        fitting = self.block_bytes // (shape.test.width * shape.itemsize)
+        return max(1, min(round_up(max(1, rows), TILE), fitting))
 
     @property
     def least_reading(self) -> int:
-        return max(r.memory for r in self.readings(self.shape.chunk_rows, 0) if r is not None)
+        return max(r.memory for r in self.readings(self.shape.chunk_rows, 0).values())
 
     @property
     def least(self) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from knnpipe.arrays import MIB, ceil_divide, cut, round_up
+from knnpipe.arrays import MIB, ceil_divide, cut, round_up, split
+from knnpipe.search.bound import PANEL
 from knnpipe.sources.source import Layout
 
 _STRIP_BYTES = 4 * MIB  # a smaller strip is not worth a task
@@ -19,6 +20,7 @@ class Reading:
     windows: int  # held at once
     strips: int  # tasks that share the reading of one window, by columns
     threads: int
+    is_aligned: bool = False  # every piece starts at a multiple of piece_rows
 
     @property
     def window_bytes(self) -> int:
@@ -47,24 +49,36 @@ class Reading:
             for start in range(0, len(stripes), self.window_rows):
                 yield stripes[start : start + self.window_rows]
 
+    def pieces_of(self, window: range) -> Iterator[range]:
+        """Cut a window into pieces."""
+        if self.is_aligned:
+            return cut(window, self.piece_rows)
+        return split(window, self.piece_rows, PANEL)
+
     def strip_columns(self) -> list[range]:
         """Return the columns of each strip."""
         width, unit = self.layout.width, self.layout.strip_columns
         return list(cut(range(width), round_up(ceil_divide(width, self.strips), unit)))
 
 
-def plan_reading(layout: Layout, rows: int, piece_rows: int, threads: int, budget: int) -> Reading:
+def plan_reading(
+    layout: Layout, rows: int, piece_rows: int, threads: int, budget: int, *, aligned: bool
+) -> Reading:
     """Return the fastest way to read `rows` rows at a go that fits, or else the leanest."""
-    rows, stripe = max(rows, 1), layout.stripe_rows
     if layout.in_memory:
-        return Reading(layout, piece_rows, 256 * piece_rows, 2, 1, threads)
+        return Reading(layout, piece_rows, 256 * piece_rows, 2, 1, threads, aligned)
+    if aligned:  # then windows straddle chunks, and a chunk is never itself the window
+        decode = layout.decode_bytes + layout.least_rows * layout.row_bytes
+        stripe = round_up(layout.stripe_rows, piece_rows)
+        layout = replace(layout, stripe_rows=stripe, decode_bytes=decode, least_rows=1)
+    rows, stripe = max(rows, 1), layout.stripe_rows
     window = max(stripe, piece_rows - piece_rows % stripe)
     if rows < window:
         window = rows if rows <= stripe else round_up(rows, stripe)
     most_strips = min(ceil_divide(layout.width, layout.strip_columns), 2 * threads)
     strips = max(1, min(most_strips, window * layout.row_bytes // _STRIP_BYTES))
     windows = min(ceil_divide(threads, strips) + 1, ceil_divide(rows, window))
-    reading = Reading(layout, piece_rows, window, windows, strips, threads)
+    reading = Reading(layout, piece_rows, window, windows, strips, threads, aligned)
     while reading.memory > budget and (leaner := _leaner(reading)):
         reading = leaner
     return reading
@@ -81,7 +95,7 @@ def _leaner(reading: Reading) -> Reading | None:
     if can_shrink:
         parts = reading.decodes + 1 + reading.decodes // 8
         part_rows = ceil_divide(min(reading.layout.stripe_rows, reading.layout.rows), parts)
-        return replace(
-            reading, window_rows=max(fewest_rows, min(part_rows, reading.window_rows - 1))
-        )
+        part_rows = min(part_rows, reading.window_rows - 1)
+        part_rows -= part_rows % reading.piece_rows if reading.is_aligned else 0
+        return replace(reading, window_rows=max(fewest_rows, part_rows))
     return None

@@ -19,6 +19,7 @@ from knnpipe.run import spans
 from knnpipe.run.spans import Spans
 from knnpipe.search.band import Band
 from knnpipe.search.heaps import Heaps
+from knnpipe.tally import Tally
 
 _SAVES_IN_A_JOB = 16
 _SECONDS_BETWEEN_SAVES = (0.25, 30.0)
@@ -137,7 +138,7 @@ class Backlog:
     train_rows: int
     chunk_rows: int
     finished: list[range] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
+    tally: Tally = field(default_factory=Tally)
     partials: dict[int, list[Partial]] = field(default_factory=dict)  # of each unfinished chunk
 
     def _rows_of(self, chunk: int) -> int:

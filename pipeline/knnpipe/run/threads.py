@@ -12,9 +12,8 @@ import dask.threaded
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from knnpipe.arrays import Array, as_slice, split
+from knnpipe.arrays import Array, as_slice
 from knnpipe.run.reading import Reading
-from knnpipe.search.bound import PANEL
 from knnpipe.sources.source import Source
 
 Item = TypeVar("Item")
@@ -83,12 +82,15 @@ class Threads:
         reading: Reading,
         windows: Iterable[range],
         consumers: Sequence[Consumer],
+        *,
+        in_order: bool = False,
     ) -> None:
         """Read each window once, and give each of its pieces to each consumer."""
         remaining, is_split = iter(windows), reading.strips > 1
         shape, count = (reading.window_rows, source.width), reading.windows * is_split
         buffers = [np.empty(shape, source.dtype) for _ in range(count)]
-        while graph := self._stream_graph(source, reading, remaining, consumers, buffers):
+        lanes = 1 if in_order else self._most_consumers
+        while graph := self._stream_graph(source, reading, remaining, consumers, buffers, lanes):
             self._compute(graph, [next(reversed(graph))])
 
     def _stream_graph(
@@ -98,11 +100,11 @@ class Threads:
         windows: Iterator[range],
         consumers: Sequence[Consumer],
         buffers: list[Array],
+        lanes: int | None,
     ) -> Graph:
         """Return the tasks for the next windows. The last task depends on all the others."""
         graph: Graph = {}
         pieces: list[Any] = []
-        lanes = self._most_consumers
         for number, window in enumerate(windows):
             # Waiting for all windows up to an earlier one bounds the memory, and keeps the order.
             room = [("used", number - reading.windows)] if number >= reading.windows else []
@@ -116,9 +118,9 @@ class Threads:
                 graph |= fills | {load: _after(list(fills), np.asarray, out)}
             else:
                 graph[load] = _after(room, source.read, window)
-            for piece in split(window, reading.piece_rows, PANEL):
+            for piece in reading.pieces_of(window):
                 for consumer in consumers:
-                    # Consumers take turns in so many lanes, to leave threads free for reads.
+                    # Taking turns in lanes keeps an order, or leaves threads free for reads.
                     turn = [pieces[-lanes]] if lanes and len(pieces) >= lanes else []
                     pieces.append(("piece", len(pieces)))
                     hand = functools.partial(_hand, consumer, window, piece)

@@ -6,9 +6,12 @@ float64 and offered to a heap. The answer therefore never depends on the screen,
 use the cheapest arithmetic that has an error bound.
 
     band      the test rows held at once; threads pass blocks of train rows through it
-    screen    the interface; int8_screen and float_screen implement it
-    bound     the inequality that both screens apply
+    screen    the interface; int8_screen, float_screen and manhattan_screen implement it
+    bound     the test that every screen applies
+    metrics   each metric's sum, and its part in that test
+    rows      rows as a metric sees them; scaling standardises them
     rescore   the direct distance, for the survivors
     heaps     the streaming top-k
+    matrix    tiles of the full distance matrix
     simd      the vector operations that the kernels are written in
 """

@@ -6,6 +6,7 @@ from knnpipe.arrays import Array, aligned_empty, as_slice, cut, round_up, split
 from knnpipe.jit import kernel
 from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame
+from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
 from knnpipe.search.screen import LANES, Packed, Screen, blank_terms, frame_row
 
@@ -19,24 +20,28 @@ class FloatScreen(Screen):
     name = "float32"
     cost = 0.1
 
-    def supports(self, width: int) -> bool:
-        return width <= MAX_WIDTH
+    def supports(self, metric: Metric) -> bool:
+        return metric.uses_products and metric.width <= MAX_WIDTH
 
     def pack_test(self, rows: Array, frame: Frame) -> Packed:
         space, terms = aligned_empty((rows.size + LANES,), np.float32), blank_terms(len(rows))
         pack_floats(rows, frame, space, terms)
         return Packed(space[: rows.size].reshape(rows.shape), terms)
 
-    pack_train = pack_test
+    def pack_train(self, rows: Array, frame: Frame) -> Packed:
+        return self.pack_test(rows, frame)
 
     def scan(self, test: Array, train: Array, pairing: Pairing) -> None:
-        shape = min(_SIDE, len(test)), min(_SIDE, round_up(len(train), PANEL))
+        count = len(pairing.train.values)
+        shape = min(_SIDE, len(test)), min(_SIDE, round_up(count, PANEL))
         products = aligned_empty(shape, np.float32)
         for rows in split(range(len(test)), _SIDE):
-            for columns in cut(range(len(train)), _SIDE):
-                out = products[: len(rows), : len(columns)]
-                np.matmul(test[as_slice(rows)], train[as_slice(columns)].T, out=out)
+            for columns in cut(range(count), _SIDE):
+                self._multiply(test[as_slice(rows)], train, columns, products)
                 scan_products(products, rows.start, rows.stop, columns.start, columns.stop, pairing)
+
+    def _multiply(self, test: Array, train: Array, columns: range, out: Array) -> None:
+        np.matmul(test, train[as_slice(columns)].T, out=out[: len(test), : len(columns)])
 
 
 @kernel
@@ -67,7 +72,7 @@ def scan_products(
     open_gates(pairing, rows)
     queued = 0
     for first in range(left, right, PANEL):
-        terms = bound.panel_terms(pairing.train_terms, first)
+        terms = bound.panel_terms(pairing.metric, pairing.train_terms, first)
         for row in rows:
             panel = simd.load(products, (row - top) * products.shape[1] + first - left, PANEL)
             bound.mark_survivors(panel, terms, pairing.gates, pairing.masks, row)

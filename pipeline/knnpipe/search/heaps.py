@@ -90,10 +90,11 @@ def _insert_in_order(
         at, left = row * k + first, k - first
         own_distance = simd.load_part(distances, at, _LANES, left)
         own_index = simd.load_part(indices, at, _LANES, left)
-        next_distance = simd.load_part(distances, at + 1, _LANES, left - 1)  # zeros never shift in
+        next_distance = simd.load_part(distances, at + 1, _LANES, left - 1)
         next_index = simd.load_part(indices, at + 1, _LANES, left - 1)
         moves = _lanes_farther(own_distance, own_index, new_distance, new_index)
         shifts = _lanes_farther(next_distance, next_index, new_distance, new_index)
+        shifts &= (1 << min(left - 1, _LANES)) - 1  # the last has no next
         incoming = simd.select(shifts, next_distance, new_distance)
         simd.store_part(distances, at, simd.select(moves, incoming, own_distance), left)
         incoming = simd.select(shifts, next_index, new_index)

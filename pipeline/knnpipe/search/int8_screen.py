@@ -13,6 +13,7 @@ from knnpipe.arrays import Array, aligned_empty, ceil_divide, round_up
 from knnpipe.jit import kernel, step
 from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame, mark_survivors
+from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
 from knnpipe.search.screen import LANES, TILE, Packed, Screen, blank_terms, frame_row
 
@@ -28,8 +29,8 @@ class Int8Screen(Screen):
     name = "int8"
     cost = 0.02
 
-    def supports(self, width: int) -> bool:
-        return simd.HAS_DOT_BYTES and width <= MAX_WIDTH
+    def supports(self, metric: Metric) -> bool:
+        return simd.HAS_DOT_BYTES and metric.uses_products and metric.width <= MAX_WIDTH
 
     def pack_test(self, rows: Array, frame: Frame) -> Packed:
         shape = ceil_divide(len(rows), TILE), ceil_divide(rows.shape[1], 4), TILE
@@ -117,11 +118,11 @@ def _tile_products(tiles: Array, tile: int, panels: Array, panel: int) -> Any:
 @kernel
 def scan_codes(tiles: Array, panels: Array, pairing: Pairing) -> None:
     """Hold each panel in the first-level cache while all the tiles pass by."""
-    rows, gates, masks = range(len(pairing.test)), pairing.gates, pairing.masks
+    rows, gates, masks = range(len(pairing.test.values)), pairing.gates, pairing.masks
     open_gates(pairing, rows)
     queued = 0
     for panel in range(len(panels)):
-        terms = bound.panel_terms(pairing.train_terms, panel * PANEL)
+        terms = bound.panel_terms(pairing.metric, pairing.train_terms, panel * PANEL)
         for tile in range(len(tiles)):
             a, b, c, d, e, f = _tile_products(tiles, tile, panels, panel)
             row = tile * TILE

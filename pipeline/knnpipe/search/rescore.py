@@ -13,95 +13,97 @@ from knnpipe.jit import routine, step
 from knnpipe.search import simd
 from knnpipe.search.bound import PANEL, set_gate
 from knnpipe.search.heaps import offer
+from knnpipe.search.metrics import Metric
 
 LANES = 8
 QUEUE_LENGTH = 512
-MASK_LANES = 64
+_MASK_LANES = 64
 _PREFETCHED = 128  # columns; the CPU follows a longer row by itself
 
 
 class Pairing(NamedTuple):
     """Some test rows and some train rows, with all that a kernel needs to update the heaps."""
 
-    test: Array
-    train: Array
+    metric: Metric
+    test: Any  # Rows, numbered by their heaps
+    train: Any  # Rows
     test_terms: Array
     train_terms: Array
-    slots: Array  # each test row's heap
-    train_numbers: Array  # each train row's number in its source
-    own_offset: int  # a test row is never paired with the train row numbered slot + own_offset
     unit: float
     distances: Array
     indices: Array
     gates: Array
     masks: Array  # for each test row, its survivors in the current panel
     queue: Array  # (test row, train row) pairs
-    rescored: Array  # the distances of the pairs in the queue
+    sums: Array  # of the pairs in the queue
     wasted: Array  # one number: the pairs that were rescored and entered no heap
+
+
+@step
+def _reset_gate(pairing: Pairing, row: int) -> None:
+    distance = pairing.distances[pairing.test.numbers[row], 0]
+    gate = pairing.metric.gate(distance, pairing.unit, pairing.test_terms, row)
+    set_gate(pairing.gates, row, gate)
 
 
 @step
 def open_gates(pairing: Pairing, rows: range) -> None:
     """Set the gates of some test rows from their heaps."""
     for row in rows:
-        distance = pairing.distances[pairing.slots[row], 0]
-        set_gate(pairing.gates, pairing.test_terms, row, distance, pairing.unit)
+        _reset_gate(pairing, row)
 
 
 @step
-def _squares(test: Array, train: Array, queue: Array, pair: int, column: int, count: int) -> Any:
+def _terms(pairs: Any, pair: int, column: int, count: int) -> Any:
+    metric, test, train, queue = pairs
     width, entry = test.shape[1], np.uintp(pair)
     x = simd.load_part(test, queue[entry, 0] * width + column, LANES, count)
     y = simd.load_part(train, queue[entry, 1] * width + column, LANES, count)
-    difference = simd.convert(x, np.float64) - simd.convert(y, np.float64)
-    return difference * difference
+    return metric.term(simd.convert(x, np.float64), simd.convert(y, np.float64))
 
 
 @step
-def _add_columns(
-    sums: Any, test: Array, train: Array, queue: Array, first: int, column: int, count: int
-) -> Any:
+def _add_columns(sums: Any, pairs: Any, first: int, column: int, count: int) -> Any:
     a, b, c, d, e, f, g, h = simd.transpose(
-        _squares(test, train, queue, first, column, count),
-        _squares(test, train, queue, first + 1, column, count),
-        _squares(test, train, queue, first + 2, column, count),
-        _squares(test, train, queue, first + 3, column, count),
-        _squares(test, train, queue, first + 4, column, count),
-        _squares(test, train, queue, first + 5, column, count),
-        _squares(test, train, queue, first + 6, column, count),
-        _squares(test, train, queue, first + 7, column, count),
+        _terms(pairs, first, column, count),
+        _terms(pairs, first + 1, column, count),
+        _terms(pairs, first + 2, column, count),
+        _terms(pairs, first + 3, column, count),
+        _terms(pairs, first + 4, column, count),
+        _terms(pairs, first + 5, column, count),
+        _terms(pairs, first + 6, column, count),
+        _terms(pairs, first + 7, column, count),
     )
     return sums + a + b + c + d + e + f + g + h
 
 
 @step
-def _distances(test: Array, train: Array, queue: Array, first: int) -> Any:
-    """Return the distances of eight pairs in the queue."""
-    width = test.shape[1]
+def pair_sums(metric: Metric, test: Array, train: Array, queue: Array, first: int) -> Any:
+    """Return the metric's sums for eight pairs in a queue."""
+    pairs, width = (metric, test, train, queue), test.shape[1]
     whole, sums = width - width % LANES, simd.splat(0.0, LANES)
     for column in range(0, whole, LANES):
-        sums = _add_columns(sums, test, train, queue, first, column, LANES)
+        sums = _add_columns(sums, pairs, first, column, LANES)
     if whole < width:
-        sums = _add_columns(sums, test, train, queue, first, whole, width - whole)
-    return simd.square_root(sums)
+        sums = _add_columns(sums, pairs, first, whole, width - whole)
+    return sums
 
 
 @routine
 def rescore_queue(pairing: Pairing, count: int) -> None:
     """Rescore the first `count` pairs in the queue, and narrow the gates of those that enter."""
-    queue, distances = pairing.queue, pairing.distances
+    metric, test, train, queue = pairing.metric, pairing.test, pairing.train, pairing.queue
     for spare in range(count, count + LANES):  # idle lanes must still read rows that exist
         queue[spare, 0] = queue[spare, 1] = 0
     for first in range(0, count, LANES):
-        simd.store(pairing.rescored, first, _distances(pairing.test, pairing.train, queue, first))
+        simd.store(pairing.sums, first, pair_sums(metric, test.values, train.values, queue, first))
     wasted = count
     for pair in range(count):
-        row = queue[pair, 0]
-        slot, index = pairing.slots[row], pairing.train_numbers[queue[pair, 1]]
-        if index != slot + pairing.own_offset and offer(
-            distances, pairing.indices, slot, pairing.rescored[pair], index
-        ):
-            set_gate(pairing.gates, pairing.test_terms, row, distances[slot, 0], pairing.unit)
+        row, other = queue[pair, 0], queue[pair, 1]
+        distance = metric.distance(pairing.sums[pair], test.is_zero[row] | train.is_zero[other])
+        heap, index = test.numbers[row], train.numbers[other]
+        if offer(pairing.distances, pairing.indices, heap, distance, index):
+            _reset_gate(pairing, row)
             wasted -= 1
     pairing.wasted[0] += wasted
 
@@ -109,23 +111,33 @@ def rescore_queue(pairing: Pairing, count: int) -> None:
 @step
 def _enqueue(pairing: Pairing, place: int, test_row: int, train_row: int) -> None:
     pairing.queue[place, 0], pairing.queue[place, 1] = test_row, train_row
-    width = pairing.test.shape[1]
+    width = pairing.metric.width
     for column in range(0, min(width, _PREFETCHED), 16):
-        simd.prefetch(pairing.test, test_row * width + column)
-        simd.prefetch(pairing.train, train_row * width + column)
+        simd.prefetch(pairing.test.values, test_row * width + column)
+        simd.prefetch(pairing.train.values, train_row * width + column)
+
+
+@step
+def _eligible(pairing: Pairing, row: int, first: int) -> Any:
+    """Return a bit for each row of a panel that exists, and is not of the test row's group."""
+    left = len(pairing.train.values) - first
+    present = -1 if left >= PANEL else (1 << left) - 1
+    if len(pairing.test.groups) == 0:
+        return present
+    groups = simd.load_part(pairing.train.groups, first, PANEL, left)
+    return present & simd.nonzero(groups - simd.splat(pairing.test.groups[row], PANEL))
 
 
 @routine
 def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> int:
     """Add what the masks let through of a panel to `count` queued pairs; return their number."""
     masks = pairing.masks
-    present = -1 if first + PANEL <= len(pairing.train) else (1 << len(pairing.train) - first) - 1
-    for start in range(rows.start, rows.stop, MASK_LANES):
-        hits = simd.nonzero(simd.load_part(masks, start, MASK_LANES, rows.stop - start))
+    for start in range(rows.start, rows.stop, _MASK_LANES):
+        hits = simd.nonzero(simd.load_part(masks, start, _MASK_LANES, rows.stop - start))
         while hits:
             row = start + simd.lowest_bit(hits)
             hits &= hits - 1
-            mask = masks[row] & present
+            mask = masks[row] & _eligible(pairing, row, first)
             while mask:
                 _enqueue(pairing, count, row, first + simd.lowest_bit(mask))
                 mask &= mask - 1

@@ -9,6 +9,7 @@ from knnpipe.arrays import Array, aligned_empty, round_up
 from knnpipe.jit import step
 from knnpipe.search import simd
 from knnpipe.search.bound import PANEL, SCALE, Frame
+from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing
 
 LANES = 16
@@ -29,8 +30,8 @@ class Screen(ABC):
     cost: float  # of screening a pair, where rescoring it costs 1
 
     @abstractmethod
-    def supports(self, width: int) -> bool:
-        """Tell whether this CPU can run the screen on rows of this width."""
+    def supports(self, metric: Metric) -> bool:
+        """Tell whether this CPU can run the screen for this metric and width."""
 
     @abstractmethod
     def pack_test(self, rows: Array, frame: Frame) -> Packed:
@@ -48,7 +49,7 @@ class Screen(ABC):
 def blank_terms(rows: int) -> Array:
     """Allocate terms for whole panels or whole tiles of rows."""
     padded = round_up(rows + TILE, PANEL)
-    terms = aligned_empty((3, padded), np.float32)
+    terms = aligned_empty((4, padded), np.float32)
     terms[:, rows:] = 0
     terms[SCALE, rows:] = 1
     return terms
@@ -72,5 +73,5 @@ def frame_row(rows: Array, row: int, frame: Frame, out: Array, start: int) -> An
         else:
             values = _framed(rows, row, frame, column, width - column)
         simd.store(out, start + column, values)
-        peak = simd.larger_magnitude(peak, values)
+        peak = simd.maximum(peak, simd.absolute(values))
     return simd.largest(peak)

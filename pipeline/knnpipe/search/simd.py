@@ -200,20 +200,15 @@ def multiply_add(left: Any, right: Any, addend: Any) -> Any:
 
 
 @_operation
-def square_root(vector: Any) -> Any:
-    """Take each lane's correctly rounded square root."""
-    return vector, lambda b, kind, value: _call(b, f"llvm.sqrt.{_suffix(kind)}", kind, value)
+def absolute(vector: Any) -> Any:
+    """Take each lane's magnitude."""
+    return vector, lambda b, kind, value: _call(b, f"llvm.fabs.{_suffix(kind)}", kind, value)
 
 
 @_operation
-def larger_magnitude(peak: Any, vector: Any) -> Any:
-    """Return max(peak, |vector|) in each lane."""
-
-    def emit(builder: Any, kind: Any, peak: Any, value: Any) -> Any:
-        size = _call(builder, f"llvm.fabs.{_suffix(kind)}", kind, value)
-        return builder.select(builder.fcmp_ordered(">", size, peak), size, peak)
-
-    return peak, emit
+def maximum(left: Any, right: Any) -> Any:
+    """Take the larger float in each lane."""
+    return left, lambda b, _, left, right: b.select(b.fcmp_ordered(">", right, left), right, left)
 
 
 @_operation

@@ -38,6 +38,16 @@ def check_written(source: Source) -> None:
         )
 
 
+def check_standardized(values: Array, valid: Array, source: Source, first_row: int) -> None:
+    """Refuse valid rows that standardising has made too large."""
+    if not -LARGEST_VALUE <= values.min() <= values.max() <= LARGEST_VALUE:
+        for row in np.flatnonzero(valid & (np.abs(values) > LARGEST_VALUE).any(axis=1))[:1]:
+            raise InputError(
+                f"Row {first_row + row} of {source.name} lies over 1e150 deviations from the train "
+                "set's mean. Mend it, or leave out --standardize."
+            )
+
+
 def working_dtype(*sources: Source) -> np.dtype[Any]:
     """Return the narrower of float32 and float64 that holds the values of all the sources."""
     return np.result_type(np.float32, *(np.promote_types(s.dtype, np.float32) for s in sources))

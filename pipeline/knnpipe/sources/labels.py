@@ -1,4 +1,4 @@
-"""Which values count as labels: whole numbers, booleans or text, any of which may be missing."""
+"""Which values count as labels: whole numbers, booleans or text; and which as targets."""
 
 import numbers
 from typing import Any
@@ -7,12 +7,13 @@ import numpy as np
 
 from knnpipe.arrays import Array, native
 from knnpipe.errors import InputError
+from knnpipe.sources.features import LARGEST_VALUE
 from knnpipe.sources.python_arrays import is_instance
 from knnpipe.sources.source import Source
 
 
-def check_labels(labels: Source, features: Source) -> None:
-    """Refuse a source that cannot label these features, from its metadata."""
+def check_labels(labels: Source, rows: int, owner: str) -> None:
+    """Refuse a source that cannot label so many rows, from its metadata."""
     if labels.dtype.kind not in "biufOTUS":
         raise InputError(
             f"{labels.name} holds {labels.dtype} values, but labels must be whole numbers, "
@@ -21,13 +22,46 @@ def check_labels(labels: Source, features: Source) -> None:
     if labels.width != 1:
         raise InputError(
             f"{labels.name} has shape {labels.shape}, but there must be one label for each row. "
-            "Name another array, or turn one-hot labels into class numbers."
+            "Turn one-hot labels into class numbers, or pass --regress for numeric targets."
         )
-    if len(labels) != len(features):
+    _check_length(labels, rows, owner)
+
+
+def check_targets(targets: Source, rows: int, owner: str) -> None:
+    """Refuse a source that cannot hold regression targets for so many rows, from its metadata."""
+    if targets.dtype.kind not in "biuf" or len(targets.shape) > 2 or not targets.width:
         raise InputError(
-            f"{labels.name} has {len(labels):,} labels, but {features.name} has "
-            f"{len(features):,} rows. Give one label for each row."
+            f"{targets.name} holds {targets.dtype} in the shape {targets.shape}, but --regress "
+            "needs one or more numbers for each row. Name another array, or leave out --regress."
         )
+    _check_length(targets, rows, owner)
+
+
+def _check_length(labels: Source, rows: int, owner: str) -> None:
+    if len(labels) != rows:
+        raise InputError(
+            f"{labels.name} has {len(labels):,} labels, but {owner} has {rows:,} rows. "
+            "Give one label for each row."
+        )
+
+
+def as_targets(values: Array, source: Source, first_row: int) -> Array:
+    """Return rows of targets as float64. A row with any NaN is missing, and becomes all NaN."""
+    targets = values.astype(np.float64)
+    for row, column in np.argwhere(np.abs(targets) > LARGEST_VALUE)[:1]:
+        raise InputError(
+            f"Row {first_row + row} of {source.name} has the target {targets[row, column]}, beyond "
+            "the limit of ±1e150. Rescale the targets, or write NaN for one that is missing."
+        )
+    targets[np.isnan(targets).any(axis=1)] = np.nan
+    return targets
+
+
+def has_label(values: Array, source: Source) -> Array:
+    """Tell which rows of surveyed labels or targets are not missing."""
+    if values.dtype.kind == "f":
+        return np.logical_not(np.isnan(values).any(axis=1))
+    return as_labels(values, source, 0)[1]
 
 
 def as_labels(values: Array, source: Source, first_row: int) -> tuple[Array, Array]:
@@ -46,7 +80,8 @@ def as_labels(values: Array, source: Source, first_row: int) -> tuple[Array, Arr
         for place in np.flatnonzero(np.isinf(values) | (values != np.rint(values)))[:1]:
             raise InputError(
                 f"Row {first_row + np.flatnonzero(present)[place]} of {source.name} has the label "
-                f"{values[place]}, which is no whole number. Use whole numbers or text as labels."
+                f"{values[place]}, which is no whole number. Use whole numbers or text, or pass "
+                "--regress."
             )
         values = values + 0  # −0.0 and 0.0 are one class
     return values, present

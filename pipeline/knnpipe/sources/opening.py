@@ -1,6 +1,7 @@
 """From what the user names to sources. Opening reads metadata only, and never creates anything."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +60,9 @@ def open_dataset(
 ) -> Dataset:
     """Open the value of an option: a path, or an object from Python."""
     folder: Readable
-    if isinstance(given, str):
+    if isinstance(given, Source):
+        return Dataset(option, given)
+    if isinstance(given, str | os.PathLike):
         folder = open_folder(given, storage_options)
     elif is_instance(given, "zarr", "Array") or is_instance(given, "zarr", "Group"):
         from knnpipe.sources.zarr_stores import folder_of

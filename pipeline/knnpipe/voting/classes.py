@@ -1,23 +1,42 @@
 """The classes of a train set, and the small integer codes that votes are cast in."""
 
+import contextlib
 import functools
 import itertools
-from typing import Any
+import json
+from collections import Counter
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from knnpipe.arrays import Array
 
 NO_CLASS = -1  # the code of a row without a prediction, or of a label that is no class
+NO_LABEL = -2  # the code of a row whose label is missing
+
+Counts: TypeAlias = tuple[Array, Array]  # the different labels in order, and how often each occurs
 
 
-def distinct(*labels: Array) -> Array:
-    """Return the different labels in order. Text is sorted by code point."""
-    filled = [part for part in labels if len(part)] or labels[:1]
-    if any(part.dtype == object for part in filled):
-        return np.array(sorted(set(itertools.chain(*(part.tolist() for part in filled)))), object)
-    ordered = np.sort(np.concatenate(filled))
-    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+def count_labels(labels: Array, is_counted: Array) -> Counts:
+    """Count labels. Those that are not to be counted are still listed. Text sorts by code point."""
+    if labels.dtype == object:
+        counts = Counter(labels[is_counted].tolist())
+        names = sorted(counts.keys() | labels[~is_counted].tolist())
+        return np.array(names, object), np.array([counts[name] for name in names], np.int64)
+    values, counts_of_all = np.unique(labels, return_counts=True)
+    skipped = np.bincount(np.searchsorted(values, labels[~is_counted]), minlength=len(values))
+    return values, counts_of_all - skipped
+
+
+def merge_counts(first: Counts, second: Counts) -> Counts:
+    """Add up two counts of labels."""
+    if not len(first[0]):
+        return second
+    values, counts = map(np.concatenate, zip(first, second, strict=True))
+    order = np.argsort(values, kind="stable")  # quick, as there are just two sorted runs
+    values = values[order]
+    starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
+    return values[starts], np.add.reduceat(counts[order], starts)
 
 
 class Classes:
@@ -43,6 +62,16 @@ class Classes:
             places = np.searchsorted(self.values, labels.astype(self.values.dtype, copy=False))
         places = np.minimum(places, len(self) - 1).astype(np.int32)
         return np.where(self.values[places] == labels, places, np.int32(NO_CLASS))
+
+    def find(self, label: Any) -> int | None:
+        """Return the code of a label that may have been written as text, such as a JSON key."""
+        if self.is_text:
+            return self._text_codes.get(label.decode() if isinstance(label, bytes) else str(label))
+        with contextlib.suppress(ValueError):
+            number = np.array([json.loads(label.lower()) if isinstance(label, str) else label])
+            if number.shape == (1,) and number.dtype.kind in "biuf":
+                return None if (code := int(self.encode(number)[0])) == NO_CLASS else code
+        return None
 
     @functools.cached_property
     def table(self) -> Array:

@@ -1,24 +1,25 @@
 """A task, as a worker runs it. Each worker plans for its own memory."""
 
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from knnpipe.arrays import MIB, Array, split
+from knnpipe.arrays import MIB, split
 from knnpipe.errors import InputError
-from knnpipe.results.outputs import Output, StagedOutput
+from knnpipe.results.outputs import RelayedOutput
 from knnpipe.results.saved import Partial, SavedWork
 from knnpipe.run import spans
+from knnpipe.run.finishing import finish
 from knnpipe.run.job import Job
 from knnpipe.run.machine import REMOTE_BYTES, Resources, free_memory
 from knnpipe.run.plan import make_plan
 from knnpipe.run.resuming import LostWorkError, restore, save
-from knnpipe.run.runner import Context, Task
+from knnpipe.run.runner import Context, Task, Workspace
+from knnpipe.run.searching import search
 from knnpipe.run.spans import Spans
-from knnpipe.run.tasks import finish, search
 from knnpipe.run.threads import start_threads
 from knnpipe.search.heaps import Heaps
+from knnpipe.tally import Tally
 
 WORKER_BYTES = 300 * MIB  # a worker with knnpipe loaded, and the compiler at its peak
 _SHARE_OF_LIMIT = 0.75  # Dask pauses a worker at 80% of its limit
@@ -63,15 +64,17 @@ class Brief:
                 "at the same paths on a shared file system, or in object storage."
             )
 
-    def run(self, task: Task[Any, Any], item: Any) -> Any:
-        """Run a task on this worker's thread."""
+    def run(self, task: Task[Any, Any], item: Any) -> tuple[Any, RelayedOutput]:
+        """Run a task on this thread. Return its value, and any rows that are not stored."""
         from distributed import get_worker
 
         self.check_visible()
         resources = worker_resources(get_worker(), self.cap, is_remote=self.job.is_remote)
         plan = make_plan(self.job.shape, resources)
+        relay, saved = RelayedOutput(), self.saved
+        workspace = Workspace.staged(saved, self.job) if saved.folder else Workspace(saved, relay)
         with start_threads(plan.threads, plan.readers) as threads:
-            return task(Context(self.job, plan, threads, self.saved), item)
+            return task(Context(self.job, plan, threads, *workspace), item), relay
 
 
 @dataclass(frozen=True)
@@ -92,20 +95,9 @@ class Report:
 
     partial: Partial | None = None
     lost_token: str | None = None  # of an inherited partial that could not be read
-    counts: Counter[str] = field(default_factory=Counter)
-    arrays: list[tuple[range, dict[str, Array]]] = field(default_factory=list)  # if not stored
+    tally: Tally = field(default_factory=Tally)
     setup_seconds: float = 0.0
     search_seconds: float = 0.0
-
-
-class _Returned:
-    """An output for a result that the client keeps in memory."""
-
-    def __init__(self, report: Report) -> None:
-        self._report = report
-
-    def write(self, rows: range, arrays: Any) -> None:
-        self._report.arrays.append((rows, dict(arrays)))
 
 
 def carry_out(context: Context, assignment: Assignment) -> Report:
@@ -114,15 +106,14 @@ def carry_out(context: Context, assignment: Assignment) -> Report:
     started, report = time.perf_counter(), Report()
     saved.remove(assignment.obsolete)
     partial = Partial(spans.union(assignment.train, *(p.covered for p in assignment.inherits)))
-    output: Output = StagedOutput(saved.folder, job.fields()) if saved.folder else _Returned(report)
     for span in split(assignment.span, context.plan.band_rows, chunk_rows):
-        heaps = Heaps.empty(len(span), job.k)
+        heaps = Heaps.empty(len(span), job.settings.k)
         try:
             restore(saved, span, chunk_rows, heaps, assignment.inherits, assignment.hints)
         except LostWorkError as lost:
             return Report(lost_token=lost.args[0])
         scans: list[float] = []
-        report.counts += search(
+        report.tally += search(
             context,
             span,
             heaps,
@@ -132,7 +123,7 @@ def carry_out(context: Context, assignment: Assignment) -> Report:
         if len(scans) > 1:  # the first scan waits for a read, and perhaps for the compiler
             report.search_seconds += (scans[-1] - scans[0]) * len(scans) / (len(scans) - 1)
         if assignment.finishes:
-            report.counts += finish(context, span, heaps, output)
+            report.tally += finish(context, span, heaps)
         else:
             save(saved, partial, span, chunk_rows, heaps.rows)
             report.partial = partial

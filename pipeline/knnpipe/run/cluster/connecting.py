@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 def cluster_runner(job: Job, options: Options) -> Iterator[Runner | None]:
     """Yield a runner on the named scheduler or the current client, or None to run locally."""
     is_named = bool(options.scheduler or options.scheduler_file)
-    if bool(options.scheduler) + bool(options.scheduler_file) + bool(options.workers) > 1:
-        raise InputError("Give only one of --scheduler, --scheduler-file and --workers.")
     try:
         from knnpipe.run.cluster.pool import Pool
         from knnpipe.run.cluster.runner import ClusterRunner

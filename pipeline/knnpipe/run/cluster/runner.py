@@ -1,21 +1,21 @@
 """Keeping a cluster's threads busy with a job: one task for each, and no more."""
 
 import functools
-from collections import Counter
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from knnpipe.arrays import ceil_divide
 from knnpipe.progress import Advance
-from knnpipe.results.outputs import Output
-from knnpipe.results.saved import SavedWork
 from knnpipe.run.cluster.assignments import Brief, carry_out
 from knnpipe.run.cluster.dealing import Dealer
 from knnpipe.run.cluster.pool import Pool, TaskLostError
 from knnpipe.run.job import Job
 from knnpipe.run.plan import Plan, make_plan
 from knnpipe.run.resuming import Backlog
-from knnpipe.run.runner import Item, Runner, Task, Value
+from knnpipe.run.runner import Item, Runner, Task, Value, Workspace
+from knnpipe.tally import Tally
 
 _LOSSES_IN_A_ROW = 2  # Dask has already tried each lost task on several workers
 
@@ -34,46 +34,52 @@ class ClusterRunner(Runner):
 
     def describe(self, job: Job) -> dict[str, int]:
         plan = self.plan(job)
-        dealer = Dealer(plan, Backlog(len(job.test), len(job.train), plan.chunk_rows), self.lanes)
+        if job.command in ("vote", "distances"):
+            return plan.describe() | {"threads": self.lanes}
+        dealer = Dealer(plan, Backlog(len(job.test), job.train_rows, plan.chunk_rows), self.lanes)
         figures = replace(plan, band_rows=dealer.band_rows).describe()
         runs = ceil_divide(
-            len(job.train), dealer.run_rows(max(1, figures["band_rows"]), self.lanes)
+            job.train_rows, dealer.run_rows(max(1, figures["band_rows"]), self.lanes)
         )
         return figures | {"threads": self.lanes, "tasks": figures["passes"] * runs}
 
-    def _brief(self, job: Job, saved: SavedWork) -> Brief:
-        return Brief(replace(job, keeps_result=False), saved, self._cap, self._marks)
+    def _brief(self, job: Job, workspace: Workspace) -> Brief:
+        return Brief(replace(job, keeps_result=False), workspace.saved, self._cap, self._marks)
+
+    def _next_outcome(self, workspace: Workspace) -> tuple[Any, Any] | None:
+        outcome = self._pool.next_outcome()
+        if outcome is None or isinstance(outcome[1], TaskLostError):
+            return outcome
+        tag, (value, relay) = outcome
+        relay.pass_to(workspace.output)
+        return tag, value
 
     def map(
-        self, job: Job, saved: SavedWork, task: Task[Item, Value], items: Iterable[Item]
+        self, job: Job, workspace: Workspace, task: Task[Item, Value], items: Iterable[Item]
     ) -> Iterator[tuple[Item, Value]]:
-        brief, waiting = self._brief(job, saved), list(items)
-        while waiting or len(self._pool):
-            while waiting and len(self._pool) < self._pool.lanes:
-                item = waiting.pop()
-                self._pool.submit("check", functools.partial(brief.run, task, item), item)
-            if outcome := self._pool.next_outcome():
+        pool, brief, waiting = self._pool, self._brief(job, workspace), iter(items)
+        name = getattr(task, "func", task).__name__.strip("_")
+        while True:
+            for item in itertools.islice(waiting, max(0, pool.lanes - len(pool))):
+                pool.submit(name, functools.partial(brief.run, task, item), item)
+            if not len(pool):
+                return
+            if outcome := self._next_outcome(workspace):
                 if isinstance(outcome[1], TaskLostError):
                     raise outcome[1]
                 yield outcome
 
-    def search(
-        self, job: Job, saved: SavedWork, backlog: Backlog, output: Output, advance: Advance
-    ) -> Counter[str]:
+    def search(self, job: Job, workspace: Workspace, backlog: Backlog, advance: Advance) -> Tally:
         pool, dealer = self._pool, Dealer(self.plan(job), backlog, self._pool.lanes)
-        finishing = self._brief(job, saved)
-        # The classes can be large, and only a task that votes needs them.
-        searching = self._brief(replace(job, classes=None), saved)
-        counts, losses = Counter[str](), 0
+        brief, tally, losses = self._brief(job, workspace), Tally(), 0
         while True:
             while len(pool) < pool.lanes and (assignment := dealer.deal(pool.lanes)):
-                name, brief = (
-                    ("finish", finishing) if assignment.finishes else ("search", searching)
+                pool.submit(
+                    "search", functools.partial(brief.run, carry_out, assignment), assignment
                 )
-                pool.submit(name, functools.partial(brief.run, carry_out, assignment), assignment)
             if not len(pool):
-                return counts
-            if (outcome := pool.next_outcome()) is None:
+                return tally
+            if (outcome := self._next_outcome(workspace)) is None:
                 continue
             assignment, report = outcome
             if isinstance(report, TaskLostError):
@@ -83,7 +89,6 @@ class ClusterRunner(Runner):
                 continue
             dealer.settle(assignment, report)
             if report.lost_token is None:
-                losses, counts = 0, counts + report.counts
+                losses = 0
+                tally += report.tally
                 advance(dealer.rows_worth(assignment))
-                for rows, arrays in report.arrays:
-                    output.write(rows, arrays)

@@ -1,0 +1,53 @@
+"""A job reduced to sizes: all that a plan knows of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from knnpipe.arrays import MIB
+from knnpipe.sources.source import Layout
+
+_CHUNK_BYTES = 16 * MIB  # of a band, for each chunk of the result
+_MATRIX_CHUNK = (512, 1024)  # large enough for BLAS to be at its best
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a job. The chunks of its result follow from these, never from a cap."""
+
+    train: Layout
+    test: Layout
+    k: int
+    itemsize: int  # of the floats that rows are held in
+    result_row_bytes: int
+    keeps_result: bool  # in memory
+    narrow: Mapping[str, Layout] = field(default_factory=dict)  # labels, groups, saved neighbours
+    block_copies: int = 2  # as a block is converted, compacted, and perhaps scaled and normalised
+    code_bytes: int = 0  # of a neighbour's label, once it is looked up
+    is_remote: bool = False
+    is_matrix: bool = False
+    tally_bytes: int = 0  # for each thread that finishes a chunk
+    held_bytes: int = 0  # from the first band to the last, besides a result in memory
+
+    @property
+    def band_row_bytes(self) -> int:
+        """A test row as floats and packed, its heap, its neighbours' labels and its bookkeeping."""
+        packed = 8 if self.is_matrix else 4
+        heap = 0 if self.is_matrix else 16 * self.k + self.code_bytes * (self.k + 1)
+        return self.train.width * (self.itemsize + packed) + heap + 64
+
+    @property
+    def chunk_rows(self) -> int:
+        """Rows in a chunk of the result."""
+        if self.is_matrix:
+            return min(_MATRIX_CHUNK[0], self.chunk_columns)
+        return _power_of_two(_CHUNK_BYTES / (self.band_row_bytes + self.result_row_bytes), 1 << 16)
+
+    @property
+    def chunk_columns(self) -> int:
+        """Train rows in a chunk of the distance matrix."""
+        return _power_of_two(_CHUNK_BYTES / (8 * self.train.width), _MATRIX_CHUNK[1])
+
+
+def _power_of_two(below: float, most: int) -> int:
+    return min(most, 1 << max(0, int(math.log2(below))))

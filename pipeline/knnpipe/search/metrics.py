@@ -1,0 +1,125 @@
+"""The metrics: all that kernels need to know of each. docs/exactness.md derives the gates.
+
+A metric's class is part of a kernel's signature, so each is compiled apart, and only when used.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnpipe.arrays import Array
+from knnpipe.jit import compile_methods
+from knnpipe.search import simd
+from knnpipe.search.bound import LENGTH, NORM, PANEL, RESIDUAL, SCALE, SLACK
+
+TOLERANCE = 1e-9  # of an entry of the distance matrix
+_DOUBLE_ROUNDOFF = 2.0**-53
+_NO_UNDERFLOW = 1e-280
+
+
+class _Fields(NamedTuple):
+    width: int
+
+
+@compile_methods
+class Metric(_Fields):
+    """Euclidean distance. The other metrics say how they differ from it."""
+
+    is_centred = True  # moving both rows alike changes nothing
+    has_unit_rows = False
+    uses_products = True
+
+    def term(self, x: Any, y: Any) -> Any:
+        """Return what some columns add to the sum."""
+        return (x - y) * (x - y)
+
+    def distance(self, total: float, has_zero_row: bool) -> Any:
+        """Return the distance, given the sum."""
+        return np.sqrt(total)
+
+    def radius(self, distance: float) -> Any:
+        """Return the Euclidean distance within which lie all rows that are this near."""
+        return distance
+
+    def gate(self, distance: float, unit: float, terms: Array, row: int) -> Any:
+        """Return the gate that lets through each train row within `distance` of a test row."""
+        reach = (self.radius(distance) * unit + terms[RESIDUAL, row]) * (1 + SLACK)
+        return -2.0 * terms[SCALE, row], -2 * reach, 0.0, reach * reach - terms[NORM, row]
+
+    def base(self, norm: Any, residual: Any) -> Any:
+        """Return the part of the bound that depends on a panel's train rows alone."""
+        return norm - residual * residual * simd.splat(np.float32(1 + SLACK), PANEL)
+
+    def estimate(self, product: float, test_norm: float, train_norm: float) -> Any:
+        """Return the sum from a float64 product, or NaN if that may be beyond the tolerance."""
+        norms = test_norm + train_norm
+        total = norms - 2 * product
+        error = (2 * self.width + 12) * _DOUBLE_ROUNDOFF * norms
+        return total if total * TOLERANCE > error and total > _NO_UNDERFLOW else np.nan
+
+
+class Cosine(Metric):
+    """Half the squared Euclidean distance of unit rows; 1 to a zero row, which stays zero."""
+
+    has_unit_rows = True
+
+    def distance(self, total: float, has_zero_row: bool) -> Any:
+        return 1.0 if has_zero_row else 0.5 * total
+
+    def radius(self, distance: float) -> Any:
+        return np.sqrt(2 * distance)
+
+
+class _Linear(Metric):
+    def base(self, norm: Any, residual: Any) -> Any:
+        return norm - norm  # 0, but NaN for a row that must never be ruled out
+
+
+class Dot(_Linear):
+    """−x·y, which is at least −x̂·ŷ − ‖x‖·r_y − r_x·‖ŷ‖."""
+
+    is_centred = False
+
+    def term(self, x: Any, y: Any) -> Any:
+        return x * y
+
+    def distance(self, total: float, has_zero_row: bool) -> Any:
+        return 0.0 - total
+
+    def gate(self, distance: float, unit: float, terms: Array, row: int) -> Any:
+        residual, norm = np.float64(terms[RESIDUAL, row]), terms[NORM, row]
+        limit = distance * unit * unit + (norm - norm)
+        return -1.0 * terms[SCALE, row], -(terms[LENGTH, row] + residual), -residual, limit
+
+    def estimate(self, product: float, test_norm: float, train_norm: float) -> Any:
+        error = (2 * self.width + 12) * _DOUBLE_ROUNDOFF * np.sqrt(test_norm) * np.sqrt(train_norm)
+        is_normal = min(abs(product), test_norm, train_norm) > _NO_UNDERFLOW
+        return product if abs(product) * TOLERANCE > error and is_normal else np.nan
+
+
+class Manhattan(_Linear):
+    """Σ|x − y|, which is at least Σ|x̂ − ŷ| − √width·(r_x + r_y)."""
+
+    uses_products = False
+
+    def term(self, x: Any, y: Any) -> Any:
+        return simd.absolute(x - y)
+
+    def distance(self, total: float, has_zero_row: bool) -> Any:
+        return total
+
+    def gate(self, distance: float, unit: float, terms: Array, row: int) -> Any:
+        stretch, norm = np.sqrt(self.width) * (1 + SLACK), terms[NORM, row]
+        limit = (distance * unit + stretch * terms[RESIDUAL, row]) * (1 + SLACK) + (norm - norm)
+        return 1.0, -stretch, 0.0, limit
+
+    def estimate(self, product: float, test_norm: float, train_norm: float) -> Any:
+        return np.nan
+
+
+METRICS: dict[str, type[Metric]] = {
+    "euclidean": Metric,
+    "cosine": Cosine,
+    "dot": Dot,
+    "manhattan": Manhattan,
+}
