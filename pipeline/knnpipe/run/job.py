@@ -1,5 +1,6 @@
 """A job: the opened inputs, and what is to be made of them. It travels with every task."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -85,7 +86,7 @@ class Job:
         """The metric, as kernels take it."""
         return METRICS[self.settings.metric](self.test.width)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         """The floats that rows are read into."""
         return working_dtype(*self.features or [self.test])
@@ -100,7 +101,7 @@ class Job:
             sources |= column.sources
         return sources if self.groups is None else sources | {"groups": self.groups}
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         """The job as a plan sees it."""
         settings, columns = self.settings, self.columns

@@ -26,9 +26,12 @@ class LocalRunner(Runner):
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
+        self._last: Plan | None = None
 
     def plan(self, job: Job) -> Plan:
-        return make_plan(job.shape, self.resources)
+        if self._last is None or self._last.shape != job.shape:
+            self._last = make_plan(job.shape, self.resources)
+        return self._last
 
     def map(
         self, job: Job, workspace: Workspace, task: Task[Item, Value], items: Iterable[Item]

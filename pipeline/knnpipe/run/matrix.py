@@ -10,7 +10,6 @@ from knnpipe.run.plan import Plan
 from knnpipe.run.runner import Context
 from knnpipe.run.searching import prepare, prepare_train
 from knnpipe.search import matrix
-from knnpipe.search.bound import centre_of, spaced
 from knnpipe.search.rows import Rows
 from knnpipe.tally import Tally
 
@@ -43,15 +42,13 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
 
     def load(numbers: range, values: Array) -> None:
         rows, valid = prepare(job, job.test, numbers, values)
-        loaded[numbers] = rows.take(valid), valid
+        is_lasting = valid.all() and plan.test.layout.in_memory  # a window is used again
+        loaded[numbers] = rows if is_lasting else rows.take(valid), valid
 
     context.stream("test", span, load)
     chunks = sorted(loaded, key=lambda numbers: numbers.start)
-    first = next(
-        (rows.values for rows, _ in map(loaded.__getitem__, chunks) if len(rows.values)), None
-    )
-    centre = np.zeros(job.test.width) if first is None else centre_of(first[spaced(len(first))])
-    tests = context.threads.map(lambda c: matrix.centred(metric, loaded[c][0], centre), chunks)
+    centre = matrix.centre_for(metric, max((loaded[c][0].values for c in chunks), key=len))
+    tests = context.threads.map(lambda chunk: matrix.centred(loaded[chunk][0], centre), chunks)
     shares = min(
         len(chunks), plan.shares(len(span), ceil_divide(len(train), plan.train.piece_rows))
     )
@@ -60,7 +57,7 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
 
     def scan(share: int, numbers: range, values: Array) -> None:
         rows, usable = prepare_train(job, numbers, values)
-        block = matrix.centred(metric, rows if usable.all() else rows.take(usable), centre)
+        block = matrix.centred(rows if usable.all() else rows.take(usable), centre)
         for chunk, test in zip(chunks[share::shares], tests[share::shares], strict=True):
             key = field.key_at("distances", chunk.start, numbers.start)
             if is_resuming and context.saved.has_staged([key]):

@@ -18,7 +18,7 @@ from knnpipe.search.bound import PANEL
 from knnpipe.search.screen import TILE
 from knnpipe.sources.source import Layout
 
-_BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # a block is rescored from the last-level cache
+_BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # as float32; it is rescored from the last-level cache
 _GROUP_CODE_BYTES = 192 * KIB  # a group's codes are screened from the second-level cache
 _GROUP_ROWS = 516
 _SHARE_ROWS = (1 << 10, 1 << 15)  # test rows in a task: enough to repay packing, few enough to stop
@@ -148,7 +148,7 @@ class _Sizes:
     def block_rows(self) -> int:
         if self.shape.is_matrix:
             return self.shape.chunk_columns
-        row_bytes = max(self.shape.train.width * self.shape.itemsize, 256)
+        row_bytes = max(4 * self.shape.train.width, 256)
         fitting = max(1, self.block_bytes // row_bytes)
         rows = round_up(fitting, PANEL) if fitting > PANEL // 4 else fitting
         return min(rows, self.shape.train.rows)
@@ -204,7 +204,7 @@ class _Sizes:
         for_threads = ceil_divide(band_rows, 2 * self.threads if self.threads > 1 else 1)
         rows = min(_GROUP_ROWS, _GROUP_CODE_BYTES // shape.test.width, for_threads)
         # A group is converted in the same scratch space as a block.
-        fitting = self.block_bytes // (shape.test.width * shape.itemsize)
+        fitting = self.block_bytes // (4 * shape.test.width)
         return max(1, min(round_up(max(1, rows), TILE), fitting))
 
     @property

@@ -30,6 +30,12 @@ class Shape:
     held_bytes: int = 0  # from the first band to the last, besides a result in memory
 
     @property
+    def is_tiny(self) -> bool:
+        """Whether the work takes so few milliseconds that handing it to threads would add more."""
+        searching = self.train.rows * (self.test.rows + 500) * (self.train.width + 32)
+        return searching + 100_000 * self.k * self.test.rows < 4e8 and not self.is_matrix
+
+    @property
     def band_row_bytes(self) -> int:
         """A test row as floats and packed, its heap, its neighbours' labels and its bookkeeping."""
         packed = 8 if self.is_matrix else 4

@@ -54,17 +54,18 @@ _serial_blas = _SerialBlas()
 def start_threads(count: int, readers: int = 0) -> Iterator["Threads"]:
     """Yield threads for Dask to run tasks on, and some more that only wait for storage."""
     with _serial_blas, ThreadPoolExecutor(count + readers, "knnpipe") as pool:
-        yield Threads(pool, count if readers else None)
+        yield Threads(pool if count + readers > 1 else None, count if readers else None)
 
 
 class Threads:
-    """Runs graphs on a pool. Tasks share memory, so they mostly fill arrays and return nothing."""
+    """Runs graphs on a pool, or else on this thread. Tasks mostly fill arrays that they share."""
 
-    def __init__(self, pool: ThreadPoolExecutor, most_consumers: int | None) -> None:
+    def __init__(self, pool: ThreadPoolExecutor | None, most_consumers: int | None) -> None:
         self._pool, self._most_consumers = pool, most_consumers
 
     def _compute(self, graph: Graph, keys: list[Any]) -> Sequence[Any]:
-        values: Sequence[Any] = dask.threaded.get(graph, keys, pool=self._pool, callbacks=())
+        threaded = functools.partial(dask.threaded.get, pool=self._pool)
+        values: Sequence[Any] = (threaded if self._pool else dask.get)(graph, keys, callbacks=())
         return values
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:

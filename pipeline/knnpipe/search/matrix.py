@@ -7,6 +7,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import kernel, routine
 from knnpipe.search import simd
+from knnpipe.search.bound import centre_of, spaced
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import LANES, pair_sums
 from knnpipe.search.rows import Rows
@@ -20,11 +21,22 @@ class Centred(NamedTuple):
     norms: Array
 
 
-def centred(metric: Metric, rows: Rows, centre: Array) -> Centred:
-    """Prepare rows for the identity, which cancels less the nearer they are to the centre."""
-    values, norms = np.empty(rows.values.shape), np.empty(len(rows.values))
-    _centre(rows.values, centre.astype(np.float64) * metric.is_centred, values, norms)
-    return Centred(rows, values, norms)
+def centre_for(metric: Metric, rows: Array) -> Array | None:
+    """Return a centre about which the identity cancels less, or None if the origin will do."""
+    if not (metric.is_centred and metric.uses_products and len(rows)):
+        return None
+    sample = rows[spaced(len(rows))].astype(np.float64)
+    centre = centre_of(sample)
+    offset, spread = np.square(centre).sum(), np.median(np.square(sample - centre).sum(axis=1))
+    # The origin will do if even a pair far nearer than most could be trusted to the identity.
+    return centre if np.isnan(metric.estimate(offset - spread / 100, offset, offset)) else None
+
+
+def centred(rows: Rows, centre: Array | None) -> Centred:
+    """Prepare rows for the identity."""
+    values = rows.values.astype(np.float64, copy=False) if centre is None else rows.values - centre
+    values.flags.writeable = False
+    return Centred(rows, values, np.vecdot(values, values))
 
 
 def tile(metric: Metric, test: Centred, train: Centred) -> Array:
@@ -34,20 +46,6 @@ def tile(metric: Metric, test: Centred, train: Centred) -> Array:
         np.matmul(test.values, train.values.T, out=out)
     _finish(metric, test, train, out, np.zeros((LANES, 2), np.int64), np.empty(LANES))
     return out
-
-
-@kernel
-def _centre(rows: Array, centre: Array, out: Array, norms: Array) -> None:
-    width = rows.shape[1]
-    for row in range(len(rows)):
-        squares = simd.splat(0.0, 16)
-        for column in range(0, width, 16):
-            at, left = row * width + column, width - column
-            values = simd.convert(simd.load_part(rows, at, 16, left), np.float64)
-            values = values - simd.load_part(centre, column, 16, left)
-            simd.store_part(out, at, values, left)
-            squares = simd.multiply_add(values, values, squares)
-        norms[row] = simd.total(squares)
 
 
 @routine
