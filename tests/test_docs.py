@@ -15,7 +15,11 @@ import pytest
 from helpers import KNNPIPE, ROOT
 from knnpipe.cli.commands import cli
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [
+    README,
+    *(ROOT / page for page in re.findall(r"^\| \[.*\]\((.*?)\)", README.read_text(), re.M)),
+]
 
 
 def shell(command):
@@ -52,6 +56,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) == set(ROOT.glob("docs/*.md"))
 
 
 def test_every_flag_is_documented():

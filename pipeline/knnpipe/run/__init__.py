@@ -3,12 +3,13 @@
 Its modules, in the order in which a run meets them:
 
     execute    the steps of a run
-    job        the opened and checked inputs
-    machine    the memory and cores on offer
-    plan       pure arithmetic: the sizes of bands and blocks that fit; reading does it for reads
-    preparing  the classes, and the work of earlier runs
+    opening    from options to a job, which has columns of labels and perhaps splits
+    plan       pure arithmetic on the job's shape and the machine; reading does it for reads
+    preparing  the classes, the scaler, and the work of earlier runs
     runner     what runs tasks: local, or cluster
-    tasks      what happens to a band: search, look up labels (labelling), vote, write
     threads    Dask graphs that stream a source through one process's threads
-    resuming   saving and restoring a band
+    searching  a band's search; resuming saves and restores it
+    finishing  its votes and writes; labelling looks up the labels
+    matrix     the full distance matrix, in place of those two
+    summary    what the run reports
 """

@@ -98,7 +98,10 @@ def _runner_for(job: Job, options: Options, *, is_program: bool) -> Iterator[Run
 
             runner = stack.enter_context(cluster_runner(job, options))
         if runner is None:
-            workers, cap = options.workers or (1 if job.shape.is_tiny else None), options.memory_bytes
+            workers, cap = (
+                options.workers or (1 if job.shape.is_tiny else None),
+                options.memory_bytes,
+            )
             here = local_resources(workers, cap, is_program=is_program, is_remote=job.is_remote)
             runner = LocalRunner(here)
         yield runner

@@ -105,7 +105,6 @@ class Job:
     def shape(self) -> Shape:
         """The job as a plan sees it."""
         settings, columns = self.settings, self.columns
-        is_wide = settings.standardize or self.metric.has_unit_rows
         row_bytes = 1 + 16 * settings.k * settings.save_neighbors
         row_bytes += sum(column.row_bytes(has_proba=settings.proba) for column in columns)
         # Labels that may be missing are looked up for each block of train rows, as groups are.
@@ -117,8 +116,8 @@ class Job:
             test=self.test.layout,
             narrow={n: s.layout for n, s in self.sources.items() if n not in ("train", "test")},
             k=settings.k,
-            itemsize=8 if is_wide else self.dtype.itemsize,
-            block_copies=2 + settings.standardize + self.metric.has_unit_rows,
+            itemsize=8 if settings.standardize else self.dtype.itemsize,
+            block_copies=2 + settings.standardize + 2 * (is_matrix and self.metric.has_unit_rows),
             code_bytes=max((column.code_bytes for column in columns), default=0),
             result_row_bytes=8 * self.train_rows + 1 if is_matrix else row_bytes * (not self.ks),
             keeps_result=self.keeps_result,

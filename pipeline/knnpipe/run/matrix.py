@@ -47,8 +47,12 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
 
     context.stream("test", span, load)
     chunks = sorted(loaded, key=lambda numbers: numbers.start)
-    centre = matrix.centre_for(metric, max((loaded[c][0].values for c in chunks), key=len))
-    tests = context.threads.map(lambda chunk: matrix.centred(loaded[chunk][0], centre), chunks)
+    centre = matrix.centre_for(
+        metric, max((loaded[c][0] for c in chunks), key=lambda r: len(r.values))
+    )
+    tests = context.threads.map(
+        lambda chunk: matrix.centred(metric, loaded[chunk][0], centre), chunks
+    )
     shares = min(
         len(chunks), plan.shares(len(span), ceil_divide(len(train), plan.train.piece_rows))
     )
@@ -57,7 +61,7 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
 
     def scan(share: int, numbers: range, values: Array) -> None:
         rows, usable = prepare_train(job, numbers, values)
-        block = matrix.centred(rows if usable.all() else rows.take(usable), centre)
+        block = matrix.centred(metric, rows if usable.all() else rows.take(usable), centre)
         for chunk, test in zip(chunks[share::shares], tests[share::shares], strict=True):
             key = field.key_at("distances", chunk.start, numbers.start)
             if is_resuming and context.saved.has_staged([key]):

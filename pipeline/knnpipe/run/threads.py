@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
+import dask.local
 import dask.threaded
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -65,7 +66,9 @@ class Threads:
 
     def _compute(self, graph: Graph, keys: list[Any]) -> Sequence[Any]:
         threaded = functools.partial(dask.threaded.get, pool=self._pool)
-        values: Sequence[Any] = (threaded if self._pool else dask.get)(graph, keys, callbacks=())
+        values: Sequence[Any] = (threaded if self._pool else dask.local.get_sync)(
+            graph, keys, callbacks=()
+        )
         return values
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:

@@ -9,7 +9,7 @@ use the cheapest arithmetic that has an error bound.
     screen    the interface; int8_screen, float_screen and manhattan_screen implement it
     bound     the test that every screen applies
     metrics   each metric's sum, and its part in that test
-    rows      rows as a metric sees them; scaling standardises them
+    rows      rows that are ready to be compared; scaling standardises them
     rescore   the direct distance, for the survivors
     heaps     the streaming top-k
     matrix    tiles of the full distance matrix

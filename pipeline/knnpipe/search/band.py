@@ -63,14 +63,14 @@ class Band:
         """Offer a block of train rows to one share of the test rows."""
         if not (len(block.values) and self._groups):
             return
-        frame = self._frame_for(block.values)
+        frame = self._frame_for(block)
         packed_block: dict[Screen, Packed] = {}
         for group in _as_they_come_free(self._groups[share::shares]):
             screen = min(self._waste, key=lambda screen: screen.cost + self._waste[screen])
             if screen not in packed_block:
-                packed_block[screen] = screen.pack_train(block.values, frame)
+                packed_block[screen] = screen.pack_train(block, frame)
             if screen not in group.packed:
-                group.packed = {screen: screen.pack_test(group.rows.values, frame)}
+                group.packed = {screen: screen.pack_test(group.rows, frame)}
             test, train = group.packed[screen], packed_block[screen]
             padded = len(group.rows.values) + TILE
             pairing = Pairing(
@@ -99,13 +99,16 @@ class Band:
                     locks.enter_context(group.lock)
             return Heaps(*(array.copy() for array in self.heaps.rows(rows)))
 
-    def _frame_for(self, block: Array) -> Frame:
+    def _frame_for(self, block: Rows) -> Frame:
         with self._lock:
             if self._frame is None:
-                groups = [self._groups[place].rows.values for place in spaced(len(self._groups))]
-                sample = np.array([rows[spaced(len(rows))[n]] for n, rows in enumerate(groups)])
-                centre = centre_of(sample) * self._metric.is_centred
-                self._frame = Frame.around(centre, block[spaced(len(block))])
+                metric, sample = self._metric, []
+                for n, place in enumerate(spaced(len(self._groups))):
+                    rows = self._groups[place].rows
+                    sample.append(rows.as_seen(metric, spaced(len(rows.values))[n : n + 1]))
+                centre = centre_of(np.concatenate(sample)) * metric.is_centred
+                train_sample = block.as_seen(metric, spaced(len(block.values)))
+                self._frame = Frame.around(metric, centre, train_sample)
             return self._frame
 
     def _observe(self, screen: Screen, group: _Group, block_rows: int, wasted: int) -> None:

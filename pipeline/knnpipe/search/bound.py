@@ -34,22 +34,23 @@ CEILING = 2.0**40  # a row with a larger value could overflow, so it is never ru
 
 
 class Frame(NamedTuple):
-    """The origin and scale in which screens see rows: (row − centre)·unit.
+    """How screens see rows: (row as the metric sees it − centre)·unit.
 
     Any frame gives the same neighbours. One that fits the data rules out more pairs.
     """
 
+    metric: Any
     centre: Array
     unit: Any  # a power of two, of the rows' dtype
 
     @classmethod
-    def around(cls, centre: Array, train_sample: Array) -> "Frame":
+    def around(cls, metric: Any, centre: Array, train_sample: Array) -> "Frame":
         """Fit a frame to a few rows, by a median so that outliers do not move it."""
         peaks = np.abs(train_sample - centre.astype(np.float64)).max(axis=1)
         spread = np.sort(peaks[peaks > 0])
         exponent = np.frexp(spread[len(spread) // 2])[1] if len(spread) else 0
         most = 120 if centre.dtype == np.float32 else 480
-        return cls(centre, centre.dtype.type(2.0 ** -int(np.clip(exponent, -most, most))))
+        return cls(metric, centre, centre.dtype.type(2.0 ** -int(np.clip(exponent, -most, most))))
 
 
 def spaced(count: int) -> Array:

@@ -8,6 +8,7 @@ from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
+from knnpipe.search.rows import Rows
 from knnpipe.search.screen import LANES, Packed, Screen, blank_terms, frame_row
 
 MAX_WIDTH = 1 << 22  # the rounding bound needs width·roundoff well below 1
@@ -23,12 +24,15 @@ class FloatScreen(Screen):
     def supports(self, metric: Metric) -> bool:
         return metric.uses_products and metric.width <= MAX_WIDTH
 
-    def pack_test(self, rows: Array, frame: Frame) -> Packed:
-        space, terms = aligned_empty((rows.size + LANES,), np.float32), blank_terms(len(rows))
+    def pack_test(self, rows: Rows, frame: Frame) -> Packed:
+        space, terms = (
+            aligned_empty((rows.values.size + LANES,), np.float32),
+            blank_terms(len(rows.values)),
+        )
         pack_floats(rows, frame, space, terms)
-        return Packed(space[: rows.size].reshape(rows.shape), terms)
+        return Packed(space[: rows.values.size].reshape(rows.values.shape), terms)
 
-    def pack_train(self, rows: Array, frame: Frame) -> Packed:
+    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
         return self.pack_test(rows, frame)
 
     def scan(self, test: Array, train: Array, pairing: Pairing) -> None:
@@ -45,11 +49,11 @@ class FloatScreen(Screen):
 
 
 @kernel
-def pack_floats(rows: Array, frame: Frame, values: Array, terms: Array) -> None:
+def pack_floats(rows: Rows, frame: Frame, values: Array, terms: Array) -> None:
     """Fill the flat `values` with the rows in the frame, and their terms."""
-    width = rows.shape[1]
+    width = frame.metric.width
     product_error = width * bound.ROUNDOFF / (1 - width * bound.ROUNDOFF)
-    for row in range(len(rows)):
+    for row in range(len(rows.values)):
         start = row * width
         if frame_row(rows, row, frame, values, start) > bound.CEILING:
             bound.set_unbounded(terms, row)

@@ -15,6 +15,7 @@ from knnpipe.search import bound, simd
 from knnpipe.search.bound import PANEL, Frame, mark_survivors
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing, open_gates, queue_survivors, rescore_queue
+from knnpipe.search.rows import Rows
 from knnpipe.search.screen import LANES, TILE, Packed, Screen, blank_terms, frame_row
 
 LARGEST_CODE = 127
@@ -32,21 +33,21 @@ class Int8Screen(Screen):
     def supports(self, metric: Metric) -> bool:
         return simd.HAS_DOT_BYTES and metric.uses_products and metric.width <= MAX_WIDTH
 
-    def pack_test(self, rows: Array, frame: Frame) -> Packed:
-        shape = ceil_divide(len(rows), TILE), ceil_divide(rows.shape[1], 4), TILE
+    def pack_test(self, rows: Rows, frame: Frame) -> Packed:
+        shape = ceil_divide(len(rows.values), TILE), ceil_divide(frame.metric.width, 4), TILE
         return _packed(rows, frame, aligned_empty(shape, np.int32), is_test=True)
 
-    def pack_train(self, rows: Array, frame: Frame) -> Packed:
-        panels, words = ceil_divide(len(rows), PANEL), ceil_divide(rows.shape[1], 4) + 1
+    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
+        panels, words = ceil_divide(len(rows.values), PANEL), ceil_divide(frame.metric.width, 4) + 1
         return _packed(rows, frame, aligned_empty((panels, words, PANEL), np.int32), is_test=False)
 
     def scan(self, test: Array, train: Array, pairing: Pairing) -> None:
         scan_codes(test, train, pairing)
 
 
-def _packed(rows: Array, frame: Frame, codes: Array, *, is_test: bool) -> Packed:
-    terms = blank_terms(len(rows))
-    scratch = aligned_empty((round_up(rows.shape[1], LANES),), np.float32)
+def _packed(rows: Rows, frame: Frame, codes: Array, *, is_test: bool) -> Packed:
+    terms = blank_terms(len(rows.values))
+    scratch = aligned_empty((round_up(frame.metric.width, LANES),), np.float32)
     pack_codes(rows, frame, is_test, codes, terms, scratch, scratch.view(np.int32))
     return Packed(codes, terms)
 
@@ -69,7 +70,7 @@ def _round_row(values: Array, scale: Any, words: Array) -> Any:
 
 @kernel
 def pack_codes(
-    rows: Array,
+    rows: Rows,
     frame: Frame,
     is_test: bool,
     codes: Array,
@@ -78,10 +79,10 @@ def pack_codes(
     words: Array,
 ) -> None:
     """Fill codes and terms. `values` and `words` are scratch space for one row."""
-    width, members = rows.shape[1], codes.shape[2]
+    width, members = frame.metric.width, codes.shape[2]
     word_count, flip = (width + 3) // 4, _SIGN_BITS if is_test else np.int32(0)
     for group in range(len(codes)):
-        for member in range(min(members, len(rows) - group * members)):
+        for member in range(min(members, len(rows.values) - group * members)):
             row = group * members + member
             peak = frame_row(rows, row, frame, values, 0)
             if peak > bound.CEILING:

@@ -10,6 +10,7 @@ from knnpipe.search import simd
 from knnpipe.search.bound import PANEL, Frame
 from knnpipe.search.float_screen import MAX_WIDTH, FloatScreen
 from knnpipe.search.metrics import Metric
+from knnpipe.search.rows import Rows
 from knnpipe.search.screen import Packed
 
 
@@ -19,11 +20,13 @@ class ManhattanScreen(FloatScreen):
     def supports(self, metric: Metric) -> bool:
         return not metric.uses_products and metric.width <= MAX_WIDTH
 
-    def pack_train(self, rows: Array, frame: Frame) -> Packed:
+    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
         values, terms = self.pack_test(rows, frame)
-        panels = aligned_empty((ceil_divide(len(rows), PANEL), rows.shape[1], PANEL), np.float32)
-        for panel, first in zip(panels, range(0, len(rows), PANEL), strict=True):
-            count = min(PANEL, len(rows) - first)
+        panels = aligned_empty(
+            (ceil_divide(len(values), PANEL), frame.metric.width, PANEL), np.float32
+        )
+        for panel, first in zip(panels, range(0, len(values), PANEL), strict=True):
+            count = min(PANEL, len(values) - first)
             panel[:, :count], panel[:, count:] = values[first : first + count].T, 0
         return Packed(panels, terms)
 

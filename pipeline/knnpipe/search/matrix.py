@@ -9,7 +9,7 @@ from knnpipe.jit import kernel, routine
 from knnpipe.search import simd
 from knnpipe.search.bound import centre_of, spaced
 from knnpipe.search.metrics import Metric
-from knnpipe.search.rescore import LANES, pair_sums
+from knnpipe.search.rescore import LANES, pair_sums, reported
 from knnpipe.search.rows import Rows
 
 
@@ -21,20 +21,21 @@ class Centred(NamedTuple):
     norms: Array
 
 
-def centre_for(metric: Metric, rows: Array) -> Array | None:
+def centre_for(metric: Metric, rows: Rows) -> Array | None:
     """Return a centre about which the identity cancels less, or None if the origin will do."""
-    if not (metric.is_centred and metric.uses_products and len(rows)):
+    if not (metric.is_centred and metric.uses_products and len(rows.values)):
         return None
-    sample = rows[spaced(len(rows))].astype(np.float64)
+    sample = rows.as_seen(metric, spaced(len(rows.values))).astype(np.float64)
     centre = centre_of(sample)
     offset, spread = np.square(centre).sum(), np.median(np.square(sample - centre).sum(axis=1))
     # The origin will do if even a pair far nearer than most could be trusted to the identity.
     return centre if np.isnan(metric.estimate(offset - spread / 100, offset, offset)) else None
 
 
-def centred(rows: Rows, centre: Array | None) -> Centred:
+def centred(metric: Metric, rows: Rows, centre: Array | None) -> Centred:
     """Prepare rows for the identity."""
-    values = rows.values.astype(np.float64, copy=False) if centre is None else rows.values - centre
+    seen = rows.as_seen(metric)
+    values = seen.astype(np.float64, copy=False) if centre is None else seen - centre
     values.flags.writeable = False
     return Centred(rows, values, np.vecdot(values, values))
 
@@ -50,7 +51,7 @@ def tile(metric: Metric, test: Centred, train: Centred) -> Array:
 
 @routine
 def _sum_directly(
-    metric: Metric, test: Array, train: Array, out: Array, queue: Array, count: int, sums: Array
+    metric: Metric, test: Rows, train: Rows, out: Array, queue: Array, count: int, sums: Array
 ) -> None:
     simd.store(sums, 0, pair_sums(metric, test, train, queue, 0))
     for pair in range(count):
@@ -72,8 +73,8 @@ def _finish(
                 queue[count, 0], queue[count, 1] = row, column
                 count += 1
             if count == LANES or (count and column == columns - 1):
-                _sum_directly(metric, test.rows.values, train.rows.values, out, queue, count, sums)
+                _sum_directly(metric, test.rows, train.rows, out, queue, count, sums)
                 count = 0
-        is_zero = test.rows.is_zero[row]
+        length = test.rows.lengths[row]
         for column in range(columns):
-            line[column] = metric.distance(line[column], is_zero | train.rows.is_zero[column])
+            line[column] = reported(metric, line[column], length, train.rows.lengths[column])

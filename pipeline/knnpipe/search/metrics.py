@@ -29,6 +29,17 @@ class Metric(_Fields):
     has_unit_rows = False
     uses_products = True
 
+    def rough_error(self) -> float:
+        """Return how far apart rounding can move two rows as they are scaled for a rough sum.
+
+        Infinity means that survivors get no rough sum: here, if rows are too narrow to repay it.
+        """
+        return 0.0 if self.width >= 192 else np.inf
+
+    def scaled(self, values: Any, length: float) -> Any:
+        """Return some columns of a row as the metric sees them."""
+        return values
+
     def term(self, x: Any, y: Any) -> Any:
         """Return what some columns add to the sum."""
         return (x - y) * (x - y)
@@ -63,6 +74,12 @@ class Cosine(Metric):
 
     has_unit_rows = True
 
+    def rough_error(self) -> float:
+        return SLACK
+
+    def scaled(self, values: Any, length: float) -> Any:
+        return simd.convert(values, np.float64) / simd.splat_like(values, length)
+
     def distance(self, total: float, has_zero_row: bool) -> Any:
         return 1.0 if has_zero_row else 0.5 * total
 
@@ -71,6 +88,9 @@ class Cosine(Metric):
 
 
 class _Linear(Metric):
+    def rough_error(self) -> float:
+        return np.inf
+
     def base(self, norm: Any, residual: Any) -> Any:
         return norm - norm  # 0, but NaN for a row that must never be ruled out
 

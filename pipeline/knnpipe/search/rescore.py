@@ -1,7 +1,8 @@
 """From a screen's survivors to the heaps: the only code that computes a reported distance.
 
 A distance is summed left to right in float64, which one pair cannot vectorise. So survivors wait
-in a queue, and are rescored eight at a time, one pair in each lane.
+in a queue, and are rescored eight at a time, one pair in each lane. Where that is costly, a rough
+sum, which is several times faster, first drops most of those that would not enter a heap.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import routine, step
 from knnpipe.search import simd
-from knnpipe.search.bound import PANEL, set_gate
+from knnpipe.search.bound import FLOOR, PANEL, ROUNDOFF, SLACK, set_gate
 from knnpipe.search.heaps import offer
 from knnpipe.search.metrics import Metric
 
 LANES = 8
 QUEUE_LENGTH = 512
 _MASK_LANES = 64
+_ROUGH_LANES = 32
+_LEAST_NORMAL = 2.0**-126  # a smaller float32 has lost digits
 _PREFETCHED = 128  # columns; the CPU follows a longer row by itself
 
 
@@ -54,12 +57,16 @@ def open_gates(pairing: Pairing, rows: range) -> None:
 
 
 @step
+def _columns(metric: Metric, rows: Any, row: int, column: int, count: int) -> Any:
+    values = simd.load_part(rows.values, row * metric.width + column, LANES, count)
+    return metric.scaled(simd.convert(values, np.float64), rows.lengths[np.uintp(row)])
+
+
+@step
 def _terms(pairs: Any, pair: int, column: int, count: int) -> Any:
     metric, test, train, queue = pairs
-    width, entry = test.shape[1], np.uintp(pair)
-    x = simd.load_part(test, queue[entry, 0] * width + column, LANES, count)
-    y = simd.load_part(train, queue[entry, 1] * width + column, LANES, count)
-    return metric.term(simd.convert(x, np.float64), simd.convert(y, np.float64))
+    x = _columns(metric, test, queue[np.uintp(pair), 0], column, count)
+    return metric.term(x, _columns(metric, train, queue[np.uintp(pair), 1], column, count))
 
 
 @step
@@ -78,9 +85,9 @@ def _add_columns(sums: Any, pairs: Any, first: int, column: int, count: int) -> 
 
 
 @step
-def pair_sums(metric: Metric, test: Array, train: Array, queue: Array, first: int) -> Any:
+def pair_sums(metric: Metric, test: Any, train: Any, queue: Array, first: int) -> Any:
     """Return the metric's sums for eight pairs in a queue."""
-    pairs, width = (metric, test, train, queue), test.shape[1]
+    pairs, width = (metric, test, train, queue), metric.width
     whole, sums = width - width % LANES, simd.splat(0.0, LANES)
     for column in range(0, whole, LANES):
         sums = _add_columns(sums, pairs, first, column, LANES)
@@ -89,18 +96,56 @@ def pair_sums(metric: Metric, test: Array, train: Array, queue: Array, first: in
     return sums
 
 
+@step
+def reported(metric: Metric, total: float, test_length: float, train_length: float) -> Any:
+    """Return a pair's distance, given its sum."""
+    return metric.distance(total, test_length + train_length == np.inf)
+
+
+@step
+def _rough_distance(pairing: Pairing, row: int, other: int) -> Any:
+    """Return a pair's Euclidean distance in the frame, summed at the rows' own precision."""
+    test, train, width = pairing.test, pairing.train, pairing.metric.width
+    narrow = test.values.dtype.type
+    factors = narrow(pairing.unit / test.lengths[row]), narrow(pairing.unit / train.lengths[other])
+    sums = simd.splat(narrow(0), _ROUGH_LANES)
+    for column in range(0, width, _ROUGH_LANES):
+        x = simd.load_part(test.values, row * width + column, _ROUGH_LANES, width - column)
+        y = simd.load_part(train.values, other * width + column, _ROUGH_LANES, width - column)
+        gap = x * simd.splat_like(x, factors[0]) - y * simd.splat_like(y, factors[1])
+        sums = simd.multiply_add(gap, gap, sums)
+    return np.sqrt(np.float64(simd.total(sums))) if min(factors) >= _LEAST_NORMAL else np.inf
+
+
+@step
+def _thin_queue(pairing: Pairing, count: int) -> int:
+    """Drop the pairs that a rough sum rules out, and return how many are left."""
+    metric, queue, kept = pairing.metric, pairing.queue, 0
+    stretch = 1 + SLACK + metric.width * ROUNDOFF
+    for pair in range(count):
+        row, other = queue[pair, 0], queue[pair, 1]
+        radius = metric.radius(pairing.distances[pairing.test.numbers[row], 0])
+        reach = ((radius + metric.rough_error()) * pairing.unit + FLOOR) * stretch
+        rough = _rough_distance(pairing, row, other) if reach < np.inf else np.inf
+        queue[kept, 0], queue[kept, 1] = row, other
+        kept += not ((reach < rough) & (rough < np.inf))
+    return kept
+
+
 @routine
 def rescore_queue(pairing: Pairing, count: int) -> None:
     """Rescore the first `count` pairs in the queue, and narrow the gates of those that enter."""
     metric, test, train, queue = pairing.metric, pairing.test, pairing.train, pairing.queue
+    wasted = count
+    if metric.rough_error() < np.inf:
+        count = _thin_queue(pairing, count)
     for spare in range(count, count + LANES):  # idle lanes must still read rows that exist
         queue[spare, 0] = queue[spare, 1] = 0
     for first in range(0, count, LANES):
-        simd.store(pairing.sums, first, pair_sums(metric, test.values, train.values, queue, first))
-    wasted = count
+        simd.store(pairing.sums, first, pair_sums(metric, test, train, queue, first))
     for pair in range(count):
         row, other = queue[pair, 0], queue[pair, 1]
-        distance = metric.distance(pairing.sums[pair], test.is_zero[row] | train.is_zero[other])
+        distance = reported(metric, pairing.sums[pair], test.lengths[row], train.lengths[other])
         heap, index = test.numbers[row], train.numbers[other]
         if offer(pairing.distances, pairing.indices, heap, distance, index):
             _reset_gate(pairing, row)
@@ -128,7 +173,7 @@ def _eligible(pairing: Pairing, row: int, first: int) -> Any:
     return present & simd.nonzero(groups - simd.splat(pairing.test.groups[row], PANEL))
 
 
-@routine
+@step
 def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> int:
     """Add what the masks let through of a panel to `count` queued pairs; return their number."""
     masks = pairing.masks
@@ -146,7 +191,7 @@ def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> in
                 rescore_queue(pairing, count)
                 count = 0
     # A longer queue rescores faster, but its pairs cannot narrow their gates while they wait.
-    if count >= max(LANES, len(rows) // 16):
+    if count >= max(LANES, len(rows) // 2):
         rescore_queue(pairing, count)
         count = 0
     return count

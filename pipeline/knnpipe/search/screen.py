@@ -11,6 +11,7 @@ from knnpipe.search import simd
 from knnpipe.search.bound import PANEL, SCALE, Frame
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing
+from knnpipe.search.rows import Rows
 
 LANES = 16
 TILE = 6  # test rows screened together: 6 × 64 sums fill 24 of AVX-512's 32 registers
@@ -34,11 +35,11 @@ class Screen(ABC):
         """Tell whether this CPU can run the screen for this metric and width."""
 
     @abstractmethod
-    def pack_test(self, rows: Array, frame: Frame) -> Packed:
+    def pack_test(self, rows: Rows, frame: Frame) -> Packed:
         """Pack test rows."""
 
     @abstractmethod
-    def pack_train(self, rows: Array, frame: Frame) -> Packed:
+    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
         """Pack train rows."""
 
     @abstractmethod
@@ -56,16 +57,17 @@ def blank_terms(rows: int) -> Array:
 
 
 @step
-def _framed(rows: Array, row: int, frame: Frame, column: int, count: int) -> Any:
-    values = simd.load_part(rows, row * rows.shape[1] + column, LANES, count)
+def _framed(rows: Rows, row: int, frame: Frame, column: int, count: int) -> Any:
+    stored = simd.load_part(rows.values, row * frame.metric.width + column, LANES, count)
+    values = frame.metric.scaled(stored, rows.lengths[row])
     centred = values - simd.load_part(frame.centre, column, LANES, count)
     return simd.convert(centred * simd.splat(frame.unit, LANES), np.float32)
 
 
 @step
-def frame_row(rows: Array, row: int, frame: Frame, out: Array, start: int) -> Any:
+def frame_row(rows: Rows, row: int, frame: Frame, out: Array, start: int) -> Any:
     """Write a row as float32 in the frame, then zeros to a whole vector; return its peak."""
-    width = rows.shape[1]
+    width = frame.metric.width
     peak = simd.splat(np.float32(0), LANES)
     for column in range(0, width, LANES):
         if column + LANES <= width:

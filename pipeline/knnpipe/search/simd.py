@@ -100,6 +100,13 @@ def splat(value: Any, lanes: Any) -> Any:
 
 
 @_operation
+def splat_like(vector: Any, value: Any) -> Any:
+    """Repeat a number in as many lanes as a vector has."""
+    result = Vector(types.unliteral(value), vector.lanes)
+    return result, lambda builder, kind, _, value: _splat(builder, value, kind.count)
+
+
+@_operation
 def load(array: Any, index: Any, lanes: Any) -> Any:
     """Read `lanes` elements."""
 
