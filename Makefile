@@ -34,7 +34,7 @@ run-predict: $(INSTALLED)
 	$(PREDICT)
 
 test: $(VENV)/has-dev ## Run the tests
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/has-dev ## Run ruff on all code, and mypy on the source
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import numpy as np
 import zarr
 from faiss.contrib.exhaustive_search import knn_ground_truth
 
-BLOCK_ROWS = 1 << 17  # the fastest of the powers of two from 2^14 to 2^19
+BLOCK_ROWS = 1 << 17  # measured to be faster than 2^15 or 2^19
 
 
 def main(train_path, test_path, out, k):

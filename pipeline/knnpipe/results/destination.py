@@ -166,9 +166,7 @@ class Destination:
         """Return the published arrays, unread."""
         import zarr
 
-        options = getattr(self.folder, "options", None)
-        location = getattr(self.folder, "url", self.folder.address)
-        members = zarr.open_group(location, mode="r", storage_options=options).members(max_depth=1)
+        members = zarr.open_group(self.folder.as_zarr_store(), mode="r").members(max_depth=1)
         return {name: member for name, member in members if isinstance(member, zarr.Array)}
 
 

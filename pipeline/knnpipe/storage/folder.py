@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 
 class Part(NamedTuple):
@@ -51,6 +51,10 @@ class Folder(Readable):
     @abstractmethod
     def beside(self, suffix: str) -> Self:
         """Return the folder whose name is this one's with a suffix."""
+
+    @abstractmethod
+    def as_zarr_store(self) -> Any:
+        """Return what Zarr needs to open this folder."""
 
     @abstractmethod
     def exists(self) -> bool:

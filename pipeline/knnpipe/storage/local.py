@@ -59,6 +59,9 @@ class LocalFolder(Folder):
         if os.path.islink(self._path(key)):
             raise OSError(f"{self.name}/{key} is a link to a file that is not there")
 
+    def as_zarr_store(self) -> Path:
+        return Path(self.address)
+
     def exists(self) -> bool:
         return os.path.lexists(self.address)
 

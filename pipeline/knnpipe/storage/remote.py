@@ -167,6 +167,11 @@ class RemoteFolder(_AtUrl, Folder):
     def stamp(self, key: str) -> str | None:
         return _stamp(self._ask_if_there("read", key, self._filesystem.info))
 
+    def as_zarr_store(self) -> Any:
+        from zarr.storage import FsspecStore
+
+        return FsspecStore.from_url(self.url, dict(self.options), read_only=True)
+
     def exists(self) -> bool:
         return self._ask_if_there("read", "", self._filesystem.info) is not None
 
