@@ -64,7 +64,7 @@ def growth(folder):
     yield "| --- | ---: | ---: |"
     for test_rows, train_rows in [(10_000, 1_000_000), (100_000, 1_000_000), (10_000, 10_000_000)]:
         inputs = store(folder, train_rows), store(folder, test_rows, seed=1)
-        seconds, _ = medians(predict(*inputs, Path(folder, "knnpipe.zarr")) for _ in range(3))
+        seconds = predict(*inputs, Path(folder, "knnpipe.zarr")).seconds
         each = seconds * 1e10 / (test_rows * train_rows)
         yield f"| {test_rows:,} × {train_rows:,} | {seconds:.1f} s | {each:.2f} s |"
 

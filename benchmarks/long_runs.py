@@ -13,7 +13,7 @@ from tests.servers import Cluster, s3_options, s3_server
 from benchmarks.from_zarr import K, medians, predict, store
 from benchmarks.processes import KNNPIPE, best_environment
 
-ROUNDS = 3
+ROUNDS = 2
 LATENCY_SECONDS = 0.03
 
 
@@ -66,7 +66,7 @@ def resume(folder):
     whole = predict(*job).seconds
     yield f"| one band, {whole:.0f} s unbroken, killed after | both runs together | lost |"
     yield "| ---: | ---: | ---: |"
-    for share in (0.3, 0.55, 0.8):
+    for share in (0.35, 0.7):
         shutil.rmtree(job[2])
         with subprocess.Popen([*command, "-k", str(K), "--quiet"], env=best_environment()) as run:
             time.sleep(share * whole)

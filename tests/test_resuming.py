@@ -160,6 +160,32 @@ def test_a_store_that_goes_away_for_a_while_is_not_read_as_fill(data, small_piec
         knnpipe.predict("train.zarr", "test.zarr", workers=1)
 
 
+def test_a_result_whose_staged_chunk_has_gone_is_not_published(data, small_pieces, monkeypatch):
+    vote = finishing.vote
+
+    def clean_up_and_vote(*arguments):
+        for file in saved_files("result/labels/c/0"):
+            file.unlink()
+        return vote(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(finishing, "vote", clean_up_and_vote)
+        with pytest.raises(knnpipe.RunError, match="Files have gone"):
+            knnpipe.predict("train.zarr", "test.zarr", out="pred.zarr", workers=1)
+    result = knnpipe.predict("train.zarr", "test.zarr", out="pred.zarr")
+    assert 0 < result.summary["rows_resumed"] < 150
+    oracle.assert_predictions(result, data.train, data.labels, data.test, 5)
+
+
+def test_a_damaged_result_is_not_taken_for_a_killed_runs_own(data):
+    completed(data)
+    expected = snapshot("pred.zarr")
+    Path("pred.zarr/labels/c/0").write_bytes(b"damaged")
+    attempt(data, "SIGKILL", 30, "--overwrite")
+    completed(data, "--overwrite")
+    assert snapshot("pred.zarr") == expected
+
+
 def test_a_single_band_resumes_with_other_workers_and_memory(long_job):
     process = start(*long_job.command, "--workers", 1)
     wait_until(saved_files)

@@ -72,13 +72,9 @@ def _name(label: Any) -> str:
 
 
 def _figure(value: float | None) -> str:
-    return (
-        "-"
-        if value is None
-        else f"{value:.4f}"
-        if 1e-3 < abs(value) < 1e6 or not value
-        else f"{value:.3e}"
-    )
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if value == 0 or 1e-3 < abs(value) < 1e6 else f"{value:.3e}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -76,7 +76,7 @@ class Options:
     memory: int | str | None = _option(
         kinds.SIZE, "Cap on resident memory, such as 1GiB.  [default: from what is available]"
     )
-    workers: int | None = _option(whole(1), "Threads to use.  [default: the cores available]")
+    workers: int | None = _option(whole(1, 4096), "Threads to use.  [default: the cores available]")
     scheduler: str | None = _option(kinds.ADDRESS, "Run on the Dask cluster with this scheduler.")
     scheduler_file: PathLike | None = _option(PATH, "Run on the cluster that this file names.")
     storage_options: Any = _option(kinds.SECRETS, "Passed to fsspec, for the paths that are URLs.")

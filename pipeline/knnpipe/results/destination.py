@@ -11,13 +11,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from knnpipe.errors import InputError
+from knnpipe.errors import InputError, RunError
 from knnpipe.results import lease, publishing
+from knnpipe.results.outputs import STAGED_GROUP
 from knnpipe.results.schema import (
     FORMAT_VERSION,
     GROUP_METADATA,
     Manifest,
     chunk_keys,
+    is_intact,
     metadata_keys,
     read_record,
 )
@@ -38,7 +40,7 @@ class Destination:
     def __init__(self, folder: Readable, command: str, *, overwrite: bool) -> None:
         if not isinstance(folder, Folder):
             raise InputError(f"{folder.name} can only be read. Choose another --out.")
-        if "/" not in folder.address.rpartition("://")[2]:
+        if folder.is_remote and "/" not in folder.address.rpartition("://")[2]:
             raise InputError(f"{folder.name} is a whole bucket. Give a folder inside it as --out.")
         self.folder, self._command, self._overwrite = folder, command, overwrite
         self._work = folder.beside(WORK_SUFFIX)
@@ -66,9 +68,8 @@ class Destination:
             return
         work = Path(self._work.address)
         free = shutil.disk_usage(next(p for p in work.parents if p.exists())).free
-        if size > free and size > free + sum(
-            (work / key).stat().st_size for key in self._work.files()
-        ):
+        staged = ((work / key).stat().st_size for key in self._work.files())
+        if size > free and size > free + sum(staged):
             raise InputError(
                 f"{self.folder.name} would take {size / 1e9:,.2f} GB, but its disk has "
                 f"{free / 1e9:,.2f} GB free. Make room, or use knnpipe neighbors for the k nearest."
@@ -118,6 +119,10 @@ class Destination:
             return False
         return set(self.folder.files()).issuperset(_files_of(record["arrays"]))
 
+    def _is_intact(self) -> bool:
+        keys = chunk_keys((self.record() or {})["arrays"])
+        return all(is_intact(self.folder.read(key)) for key in keys)
+
     def is_current(self, identity: str) -> bool:
         """Tell whether a run of this identity has ended here, and its result is still whole."""
         return self._holds_whole(identity) and _run_name(identity) not in self._work.entries()
@@ -133,7 +138,7 @@ class Destination:
         try:
             with self._lease:
                 was_cut_short = run in self._work.entries() or (had_work and not self._overwrite)
-                if was_cut_short and self._holds_whole(identity):
+                if was_cut_short and self._holds_whole(identity) and self._is_intact():
                     self._tidy_up()
                     yield None
                 else:
@@ -143,11 +148,19 @@ class Destination:
             self._work.prune()
 
     def discard(self, identity: str) -> None:
-        """Remove a run's work."""
+        """Remove a run's work, unless another run has taken it over."""
+        self._lease.confirm()
         self._work.remove_folder(_run_name(identity))
 
     def publish(self, run: Folder, metadata: Mapping[str, bytes]) -> None:
         """Give a run's staged chunks their metadata, and put the group in place."""
+        self._lease.confirm()
+        record, staged = read_record(metadata[GROUP_METADATA]), run.child(STAGED_GROUP)
+        if not set(staged.files()).issuperset(chunk_keys((record or {})["arrays"])):
+            raise RunError(
+                f"Files have gone from {self._work.name} during the run. Run the same command "
+                "again to make up for them."
+            )
         self._check_replaceable(overwrite=self._overwrite)
         if isinstance(self.folder, LocalFolder):
             publishing.by_renaming(run, self.folder, metadata, self._lease.confirm)

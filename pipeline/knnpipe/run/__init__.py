@@ -6,6 +6,7 @@ Its modules, in the order in which a run meets them:
     opening    from options to a job, which has columns of labels and perhaps splits
     plan       pure arithmetic on the job's shape and the machine; reading does it for reads
     preparing  the classes, the scaler, and the work of earlier runs
+    delivery   doing the work, and handing over the result
     runner     what runs tasks: local, or cluster
     threads    Dask graphs that stream a source through one process's threads
     searching  a band's search; resuming saves and restores it

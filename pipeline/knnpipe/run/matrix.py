@@ -47,16 +47,11 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
 
     context.stream("test", span, load)
     chunks = sorted(loaded, key=lambda numbers: numbers.start)
-    centre = matrix.centre_for(
-        metric, max((loaded[c][0] for c in chunks), key=lambda r: len(r.values))
-    )
-    tests = context.threads.map(
-        lambda chunk: matrix.centred(metric, loaded[chunk][0], centre), chunks
-    )
-    shares = min(
-        len(chunks), plan.shares(len(span), ceil_divide(len(train), plan.train.piece_rows))
-    )
-
+    fullest = max((loaded[chunk][0] for chunk in chunks), key=lambda rows: len(rows.values))
+    centre = matrix.centre_for(metric, fullest)
+    tests = context.threads.map(lambda c: matrix.centred(metric, loaded[c][0], centre), chunks)
+    blocks = ceil_divide(len(train), plan.train.piece_rows)
+    shares = min(len(chunks), plan.shares(len(span), blocks))
     skipped: set[range] = set()
 
     def scan(share: int, numbers: range, values: Array) -> None:

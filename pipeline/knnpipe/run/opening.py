@@ -20,6 +20,14 @@ from knnpipe.sources.opening import Dataset, open_dataset
 from knnpipe.sources.source import Source
 from knnpipe.storage import Readable
 
+_REQUIRED = {
+    "predict": ("train", "test"),
+    "neighbors": ("train",),
+    "vote": ("neighbors", "labels"),
+    "tune": ("train",),
+    "fit": ("train",),
+    "distances": ("train", "test"),
+}
 _NO_SUBGROUP = re.compile(r"\.*|\.z.*|__.*|.*[/\\\0].*|zarr\.json|valid|indices|distances", re.S)
 
 
@@ -86,16 +94,6 @@ def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
         groups=None if groups is None else groups.main("y"),
         splits=_splits(options, train_rows) if features and test is None else None,
     )
-
-
-_REQUIRED = {
-    "predict": ("train", "test"),
-    "neighbors": ("train",),
-    "vote": ("neighbors", "labels"),
-    "tune": ("train",),
-    "fit": ("train",),
-    "distances": ("train", "test"),
-}
 
 
 def _splits(options: Options, rows: int) -> Splits:
@@ -173,10 +171,8 @@ def _open_columns(
     train_side: tuple[int, str],
     test_rows: Source,
 ) -> tuple[Column, ...]:
-    named, truths = (
-        _named(options.labels, train_side[0]),
-        _named(options.test_labels, len(test_rows)),
-    )
+    named = _named(options.labels, train_side[0])
+    truths = _named(options.test_labels, len(test_rows))
     if options.test_labels is None:
         truths = dict.fromkeys(named)
     if not named or len(truths) != len(named):

@@ -21,6 +21,8 @@ from knnpipe.sources.labels import has_label
 from knnpipe.sources.source import Source
 from knnpipe.tally import Tally
 
+SCREENS = "__screens"  # a heading in the tally; no column of labels can have such a name
+
 
 def search(
     context: Context,
@@ -59,7 +61,7 @@ def search(
     windows = (window for rows in train for window in plan.train.windows_of(rows))
     consumers = [functools.partial(scan, share) for share in range(shares)]
     context.threads.stream(job.train, plan.train, windows, consumers)
-    return Tally(band.pairs_by_screen).under("screens")
+    return Tally(band.pairs_by_screen).under(SCREENS)
 
 
 def prepare(job: Job, source: Source, numbers: range, values: Array) -> tuple[Rows, Array]:

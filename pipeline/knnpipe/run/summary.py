@@ -8,6 +8,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.run.columns import Column
 from knnpipe.run.job import Job
+from knnpipe.run.searching import SCREENS
 from knnpipe.search.band import screens_for
 from knnpipe.tally import Tally
 from knnpipe.voting import scores
@@ -20,7 +21,7 @@ def screen_of(job: Job, tally: Tally) -> str:
     if job.command in ("vote", "distances"):
         return "none"
     names = [screen.name for screen in screens_for(job.metric)]
-    pairs = tally.section("screens")
+    pairs = tally.section(SCREENS)
     return max([*names, *pairs], key=pairs.__getitem__)
 
 
@@ -83,11 +84,9 @@ def tuning(job: Job, tally: Tally) -> Summary:
         results.append({"k": k, "accuracy": scores.share(correct.sum(), scored.sum())})
         if len(scored) > 1:
             results[-1]["fold_accuracies"] = list(map(scores.share, correct, scored))
-    losses = {
-        r["k"]: r["rmse"] if job.settings.regress else r["accuracy"] and -r["accuracy"]
-        for r in results
-    }
-    best = min((k for k in losses if losses[k] is not None), key=losses.__getitem__, default=None)
+    name, sign = ("rmse", 1) if job.settings.regress else ("accuracy", -1)
+    losses = {result["k"]: sign * result[name] for result in results if result[name] is not None}
+    best = min(losses, key=losses.__getitem__, default=None)
     return {
         "rows": len(job.test),
         "rows_invalid": tally["invalid"],

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple, Self
 
 
@@ -42,7 +43,7 @@ class Readable(ABC):
 
     def contains(self, other: "Readable") -> bool:
         """Tell whether another folder is this one, or lies inside it."""
-        return f"{other.address}/".startswith(self.address.rstrip("/") + "/")
+        return PurePath(other.address).is_relative_to(self.address)
 
 
 class Folder(Readable):
