@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, from_zarr, in_memory, ladder, long_runs
+from benchmarks import commands, from_zarr, in_memory, ladder, long_runs, readers
 from benchmarks.cases import CASES
 from benchmarks.processes import best_environment
 
@@ -21,6 +21,8 @@ SECTIONS = {
     "from-zarr": from_zarr.against_faiss,
     "growth": from_zarr.growth,
     "memory": from_zarr.memory,
+    "readers": readers.throughput,
+    "readers-memory": readers.memory,
     "cluster": long_runs.cluster,
     "latency": long_runs.latency,
     "resume": long_runs.resume,

@@ -97,3 +97,8 @@ def long_job(_long_inputs, tmp_path, monkeypatch):
     return SimpleNamespace(
         folder=folder, command=[*command, "--out", "pred.zarr"], expected=expected
     )
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

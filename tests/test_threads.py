@@ -10,13 +10,13 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from knnpipe.run.reading import Reading
 from knnpipe.run.threads import start_threads
-from knnpipe.sources.opening import open_dataset
+from knnpipe.sources.opening import open_nodes
 
 
 @pytest.mark.parametrize(("strips", "readers"), [(1, 0), (2, 0), (1, 3)])
 def test_windows_go_in_order_with_few_at_once(strips, readers):
     values = np.arange(2400).reshape(600, 4)
-    source = open_dataset(zarr.create_array({}, data=values, chunks=(10, 2)), "train").main("X")
+    [source] = open_nodes(zarr.create_array({}, data=values, chunks=(10, 2)), "train", {})
     reading = Reading(source.layout, 5, 10, windows=3, strips=strips, threads=2)
     used, busy, lock = set(), threading.Semaphore(2), threading.Lock()
 

@@ -21,7 +21,7 @@ from zarr.storage import ZipStore
 import knnpipe
 import oracle
 from helpers import assert_refused, normal, run, smallest_cap, write_group
-from knnpipe.sources.opening import open_dataset
+from knnpipe.sources.opening import open_nodes
 
 ROWS = normal(330, 24)
 V2 = {"zarr_format": 2, "chunks": (100, 10)}
@@ -60,7 +60,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(tmp_path, layout):
     path = write_group(tmp_path / "rows.zarr", ROWS, **LAYOUTS[layout])
-    source = open_dataset(str(path), "train").main("X")
+    [source] = open_nodes(str(path), "train", {})
     for rows in (range(330), range(99, 101), range(329, 330)):
         assert (source.read(rows) == ROWS[rows.start : rows.stop]).all()
     oracle.assert_neighbors(knnpipe.neighbors(path, path, k=3), ROWS, ROWS, 3)

@@ -7,7 +7,7 @@ from knnpipe.errors import InputError, KnnpipeError, RunError
 from knnpipe.results.result import Result
 
 if TYPE_CHECKING:
-    from knnpipe.api import distances, make_data, neighbors, predict, tune, vote
+    from knnpipe.api import convert, distances, make_data, neighbors, predict, tune, vote
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "KnnpipeError",
     "Result",
     "RunError",
+    "convert",
     "distances",
     "make_data",
     "neighbors",

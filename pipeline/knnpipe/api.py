@@ -3,10 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypedDict, Unpack
+from typing import Any, ParamSpec, TypedDict, Unpack, get_args
 
 from knnpipe.options import TUNED_KS, Input, Options, PathLike, with_config
 from knnpipe.results.result import Result
+from knnpipe.run.converting import run_conversion
 from knnpipe.run.example_data import make_example_data
 from knnpipe.run.execute import execute
 from knnpipe.voting.weights import Weighting
@@ -39,10 +40,40 @@ class Running(TypedDict, total=False):
     config: PathLike | None
 
 
+class Reading(TypedDict, total=False):
+    """How features are taken from a source. Every function that reads features takes these.
+
+    Attributes:
+        feature_dim: The name of a cube's feature axis. The other axes are samples, and the result
+            keeps them.
+        features: The names of the variables or columns to use, in order.
+        exclude: The names of those to leave out.
+        nodata: A stored value that marks no data, besides the source's own; or "none".
+        by_position: Match train and test features by their order, even if their names differ.
+        allow_unwritten: Accept long runs of rows that have no chunk, as the fill value.
+    """
+
+    feature_dim: str | None
+    features: Sequence[str] | None
+    exclude: Sequence[str] | None
+    nodata: float | str | None
+    by_position: bool
+    allow_unwritten: bool
+
+
+class Searching(Reading, Running, total=False):
+    """The options of `Reading` and of `Running`."""
+
+
 def option_names(function: Callable[..., Result]) -> list[str]:
     """Return the options that one of these functions takes."""
-    names = list(inspect.signature(function).parameters)
-    return names[:-1] + list(Running.__annotations__) if "running" in names else names
+    parameters = dict(inspect.signature(function).parameters)
+    more = (
+        get_args(parameters.pop("more").annotation)[0].__annotations__
+        if "more" in parameters
+        else {}
+    )
+    return [*parameters, *more]
 
 
 def _configurable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -52,7 +83,7 @@ def _configurable(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = signature.bind(*args, **kwargs).arguments
-        given |= given.pop("running", {})
+        given |= given.pop("more", {})
         for name in given.keys() - names:
             raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
         settings = with_config(given, [*names, "json"])
@@ -62,8 +93,8 @@ def _configurable(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return call
 
 
-def _execute(command: str, running: Running, **options: Any) -> Result:
-    return execute(command, Options(**{"quiet": True, **options, **running}))
+def _execute(command: str, more: Running, **options: Any) -> Result:
+    return execute(command, Options(**{"quiet": True, **options, **more}))
 
 
 @_configurable
@@ -78,7 +109,6 @@ def predict(
     metric: str = "euclidean",
     standardize: bool = False,
     drop_invalid: bool = False,
-    allow_unwritten: bool = False,
     weights: Weighting = "uniform",
     temperature: float = 0.07,
     regress: bool = False,
@@ -89,7 +119,7 @@ def predict(
     plot: PathLike | None = None,
     overwrite: bool = False,
     check: bool = False,
-    **running: Unpack[Running],
+    **more: Unpack[Searching],
 ) -> Result:
     """Label each test row by a vote of its k nearest train rows, or predict its targets.
 
@@ -105,7 +135,6 @@ def predict(
         metric: "euclidean", "cosine" (1 − cos), "dot" (−x·y) or "manhattan".
         standardize: Scale features by the train set's mean and deviation.
         drop_invalid: Skip train rows with NaN or infinity instead of refusing them.
-        allow_unwritten: Accept long runs of rows that have no chunk, as the fill value.
         weights: "uniform", "distance" (1/d), "softmax" (exp(−d/T)) or "scarches" (exp(−d·σ²/4));
             or, without `out`, a function from an array of distances to their weights.
         temperature: T, for softmax weights.
@@ -117,7 +146,7 @@ def predict(
         plot: A file to draw the confusion matrix in.
         overwrite: Replace an earlier knnpipe result at `out`.
         check: Only tell whether `out` holds this call's result, as `summary["up_to_date"]`.
-        **running: `memory`, `workers` and the rest of `knnpipe.api.Running`.
+        **more: `memory`, `feature_dim` and the rest of `knnpipe.api.Running` and `Reading`.
 
     Returns:
         A result with `labels`, `confidence`, `classes` and `valid`, or with `values` and `valid`.
@@ -139,10 +168,9 @@ def neighbors(
     metric: str = "euclidean",
     standardize: bool = False,
     drop_invalid: bool = False,
-    allow_unwritten: bool = False,
     overwrite: bool = False,
     check: bool = False,
-    **running: Unpack[Running],
+    **more: Unpack[Searching],
 ) -> Result:
     """Find each test row's k nearest train rows, ordered by (distance, train row).
 
@@ -172,7 +200,7 @@ def vote(
     plot: PathLike | None = None,
     overwrite: bool = False,
     check: bool = False,
-    **running: Unpack[Running],
+    **more: Unpack[Running],
 ) -> Result:
     """Label test rows from their saved neighbours, without searching again.
 
@@ -201,13 +229,12 @@ def tune(
     metric: str = "euclidean",
     standardize: bool = False,
     drop_invalid: bool = False,
-    allow_unwritten: bool = False,
     weights: Weighting = "uniform",
     temperature: float = 0.07,
     regress: bool = False,
     class_weight: str | Mapping[Any, float] | None = None,
     plot: PathLike | None = None,
-    **running: Unpack[Running],
+    **more: Unpack[Searching],
 ) -> Result:
     """Score several values of k from one search. By default, each train row is left out in turn.
 
@@ -236,10 +263,9 @@ def distances(
     metric: str = "euclidean",
     standardize: bool = False,
     drop_invalid: bool = False,
-    allow_unwritten: bool = False,
     overwrite: bool = False,
     check: bool = False,
-    **running: Unpack[Running],
+    **more: Unpack[Searching],
 ) -> Result:
     """Compute the distance of every test row to every train row.
 
@@ -250,6 +276,43 @@ def distances(
         A result with `distances`, of shape (m, n), and `valid`.
     """
     return _execute("distances", **locals())
+
+
+@_configurable
+def convert(
+    inputs: Input = None,
+    out: PathLike | None = None,
+    *,
+    label_column: str | int | None = None,
+    labels: Input = None,
+    regress: bool = False,
+    header: str | None = None,
+    decimal: str | None = None,
+    overwrite: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    quiet: bool = True,
+    config: PathLike | None = None,
+    **more: Unpack[Reading],
+) -> Result:
+    """Copy data into a well-chunked Zarr group with X and y, or a result out to a table.
+
+    Args:
+        inputs: Any source, a CSV or TSV table, or an IDX file; or a list of paths to join.
+        out: Where to write. A name that ends in .csv, .tsv or .parquet takes a result.
+        label_column: The column of labels, by name or by number from 1 (−1 is the last).
+        labels: Or else a source of labels. By default, the input's `y`, if it has one.
+        regress: Read a CSV file's labels as numeric targets.
+        header: "yes" or "no", for a CSV file whose first row could be names or data.
+        decimal: "." or ",", for a CSV file in which either could be the decimal mark.
+        **more: `features`, `exclude` and the rest of `knnpipe.api.Reading`.
+
+    Returns:
+        A result whose summary has the number of `rows`.
+    """
+    given = dict(locals())
+    return run_conversion(Options(**given.pop("more"), **given), is_program=False)
 
 
 @_configurable

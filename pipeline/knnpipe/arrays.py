@@ -1,7 +1,7 @@
 """Small helpers for arrays and ranges of rows, which every layer shares."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,15 @@ def split(span: range, most: int, multiple: int = 1) -> Iterator[range]:
 def as_slice(span: range, origin: int = 0) -> slice:
     """Return the slice that takes a span from an array whose first row is `origin`."""
     return slice(span.start - origin, span.stop - origin)
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    """Put arrays one below the other, keeping any masks. A lone one is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    is_masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
+    whole: Array = (np.ma.concatenate if is_masked else np.concatenate)(parts)
+    return whole
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

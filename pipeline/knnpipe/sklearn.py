@@ -20,7 +20,8 @@ from knnpipe.errors import InputError
 from knnpipe.options import Input, Options
 from knnpipe.results.result import Result
 from knnpipe.run.execute import survey_train_set
-from knnpipe.sources.opening import open_dataset
+from knnpipe.sources.datasets import Dataset
+from knnpipe.sources.opening import open_nodes
 from knnpipe.sources.python_arrays import is_instance
 from knnpipe.voting.weights import Weighting
 
@@ -125,7 +126,7 @@ class _KNeighbors(MultiOutputMixin, BaseEstimator):
             result = api.vote(self._search(None, self.n_neighbors), **options)
         else:
             if _is_source(X):  # its features alone: a group's own labels are none of our business
-                X = open_dataset(X, "X", self.storage_options).main("X")
+                X = Dataset("X", open_nodes(X, "X", self.storage_options or {}), hides_labels=True)
             result = api.predict(self._train, X, metric=self.effective_metric_, **options)
         return _all_valid(result)
 

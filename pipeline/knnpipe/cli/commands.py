@@ -16,7 +16,8 @@ from knnpipe.options import FIELDS, TUNED_KS, Options, by_name, flag_of, with_co
 
 Summary = dict[str, Any]
 
-_SEARCHING = ("metric", "standardize", "drop_invalid", "allow_unwritten")
+_READING = ("feature_dim", "features", "exclude", "nodata", "by_position", "allow_unwritten")
+_SEARCHING = (*_READING, "metric", "standardize", "drop_invalid")
 _VOTING = ("weights", "temperature", "regress", "class_weight")
 _PREDICTING = (*_VOTING, "min_confidence", "proba", "plot")
 _WRITING = ("overwrite", "check")
@@ -35,9 +36,11 @@ def cli() -> None:
     """Exact k-nearest-neighbour classification for data larger than memory."""
 
 
-def _flag(name: str, default: Any) -> click.Option:
+def _flag(name: str, default: Any) -> click.Parameter:
     kind, text = FIELDS[name].metadata["kind"], FIELDS[name].metadata["help"]
     spellings = [flag_of(name), name]
+    if kind.flag_type is tuple:
+        return click.Argument([name], nargs=-1, metavar=kind.metavar)
     if kind.flag_type is bool:
         return click.Option(spellings, is_flag=True, help=text)
     if kind.flag_type is list:
@@ -46,9 +49,9 @@ def _flag(name: str, default: Any) -> click.Option:
     return click.Option(spellings, type=kind.flag_type, **shown)
 
 
-def _value(given: Any) -> Any:
+def _value(name: str, given: Any) -> Any:
     """Return a flag's value. Labels that are given several times become columns by name."""
-    if not isinstance(given, tuple):
+    if FIELDS[name].metadata["kind"].flag_type is not list:
         return given
     return given[0] if len(given) == 1 else by_name(given)
 
@@ -63,7 +66,7 @@ def _command(
         def run(context: click.Context, /, **flags: Any) -> None:
             typed = (n for n in flags if context.get_parameter_source(n) != ParameterSource.DEFAULT)
             try:
-                given = with_config({name: _value(flags[name]) for name in typed}, names)
+                given = with_config({name: _value(name, flags[name]) for name in typed}, names)
                 options = Options(**defaults | given)
                 options.require(*["out"] * ("out" in names and not options.dry_run))
                 _run(function, options)
@@ -75,7 +78,7 @@ def _command(
                 context.exit(1)
 
         name = function.__name__.replace("_", "-")
-        flags: list[click.Parameter] = [_flag(n, defaults.get(n, FIELDS[n].default)) for n in names]
+        flags = [_flag(n, defaults.get(n, FIELDS[n].default)) for n in names]
         cli.add_command(click.Command(name, callback=run, params=flags, help=function.__doc__))
         return cli.commands[name]
 
@@ -123,6 +126,25 @@ def make_data(options: Options) -> Summary:
 
 
 @_command(
+    *("inputs", "out", "label_column", "labels", "regress", "header", "decimal", *_READING),
+    *("overwrite", "memory", "workers", *_ALWAYS),
+)
+def convert(options: Options) -> Summary:
+    """Copy data into well-chunked Zarr, or a result out to CSV or Parquet.
+
+    An INPUT is any source, a CSV or TSV table, or an IDX file. Several follow each other.
+
+    \b
+    Examples:
+      knnpipe convert table.csv --label-column species --out train.zarr
+      knnpipe convert pred.zarr --out pred.csv
+    """
+    from knnpipe.run.converting import run_conversion
+
+    return dict(run_conversion(options, is_program=True).summary)
+
+
+@_command(
     *("train", "k", "folds", "shuffle", "seed", "groups", "test", "labels", "test_labels"),
     *(*_SEARCHING, *_VOTING, "plot", *_RUNNING),
     k=",".join(map(str, TUNED_KS)),
@@ -142,7 +164,8 @@ def tune(options: Options) -> Summary:
 def predict(options: Options) -> Summary:
     """Label test rows by a vote of their nearest train rows.
 
-    A SOURCE is the path or URL of a Zarr array, or of a group with features X and labels y.
+    A SOURCE is the path or URL of an array, or of a group with features X and labels y: in Zarr,
+    .npy, Parquet, HDF5, .h5ad, .fvecs and the like, or a folder or glob of such files.
 
     \b
     Example:

@@ -38,7 +38,7 @@ def _plan(summary: Mapping[str, Any]) -> str:
 def _outcome(summary: Mapping[str, Any], out: str) -> str:
     lines = [f"Wrote {summary['rows']:,} rows to {out} in {summary['seconds']:.1f} s."]
     if invalid := summary.get("rows_invalid"):
-        lines.append(f"Rows with NaN or infinity, marked false in `valid`: {invalid:,}")
+        lines.append(f"Rows with NaN, infinity or no data, marked false in `valid`: {invalid:,}")
     for name, scores in summary.get("columns", {"": summary}).items():
         lines += [f"\n{name}"] * bool(name) + list(_scores(scores))
     return "\n".join(lines)

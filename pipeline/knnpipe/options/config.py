@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from knnpipe.errors import InputError, describe
-from knnpipe.options.kinds import PATH, SOURCE, SOURCES, by_name
+from knnpipe.options.kinds import INPUTS, PATH, SOURCE, SOURCES, by_name
 from knnpipe.options.record import FIELDS, checked
 
 _WAYS_TO_RUN = ("workers", "scheduler", "scheduler_file")
@@ -65,9 +65,12 @@ def _value(name: str, value: Any, folder: Path) -> Any:
     def located(path: Any) -> str:
         if not isinstance(path, str) or not path or min(path) < " ":  # as from "data\train"
             raise InputError(f"{name} is {path!r}, but it must be a path. Put it in single quotes.")
-        return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
+        portable = path.replace("\\", "/")  # as it was written on Windows
+        return path if "://" in path else os.path.join(folder, os.path.expanduser(portable))
 
     kind = FIELDS[name].metadata["kind"]
+    if kind is INPUTS:
+        return list(map(located, value if isinstance(value, list) else [value]))
     if kind is SOURCES and isinstance(value, list):
         return located(value[0]) if len(value) == 1 else by_name(map(located, value))
     if kind is SOURCES and isinstance(value, dict):

@@ -1,6 +1,7 @@
 """The kinds of value that options take, and how each is checked."""
 
 import contextlib
+import csv
 import json
 import math
 import numbers
@@ -92,6 +93,27 @@ def _class_weights(value: Any) -> str | dict[Any, float] | None:
     return {label: float(weight) for label, weight in table.items()}
 
 
+def _names(value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, str):  # a name with a comma goes in double quotes
+        value = next(csv.reader([value], skipinitialspace=True), [])
+    names = tuple(str(name).strip() for name in value) if isinstance(value, Iterable) else ()
+    return names if names and all(names) else None
+
+
+def _nodata(value: Any) -> float | str | None:
+    if isinstance(value, str) and value != "none":
+        with contextlib.suppress(ValueError):
+            return int(value) if value.lstrip("-").isdigit() else float(value)
+        return None
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value if isinstance(value, str) else None
+
+
+def _name(value: Any) -> str | None:
+    return str(value) or None if isinstance(value, str) or _is_whole(value) else None
+
+
 def _path(value: Any) -> str | None:
     return (os.fspath(value) or None) if isinstance(value, str | os.PathLike) else None
 
@@ -104,7 +126,7 @@ def by_name(paths: Iterable[Any]) -> dict[str, str]:
     """Name each of several label sources after the last part of its path."""
     named: dict[str, str] = {}
     for path in map(os.fspath, paths):
-        name = path.partition("?")[0].rstrip("/").rpartition("/")[2]
+        name = path.partition("?")[0].rstrip("/").rpartition("/")[2].removesuffix(".npy")
         if name in named:
             raise InputError(f"Two sets of labels are both named {name}. Rename one.")
         named[name] = path
@@ -119,6 +141,10 @@ SECRETS = Kind("JSON", """a JSON object, such as '{"anon": true}'""", _table)
 CLASS_WEIGHTS = Kind(
     "balanced|JSON", """balanced, or weights of 0 or more such as '{"cat": 2}'""", _class_weights
 )
+NAME = Kind("NAME", "a name", _name)
+NAMES = Kind("A,B", "names with commas between them", _names)
+NODATA = Kind("V", "a number, or none", _nodata)
 PATH = Kind("PATH", "a path", _path)
 SOURCE = Kind("SOURCE", "a path", _source)
+INPUTS = Kind("INPUT...", "a path", _source, tuple)  # the arguments of a command
 SOURCES = Kind("SOURCE", "a path", _source, list)  # its flag may be given several times

@@ -14,10 +14,13 @@ PathLike: TypeAlias = str | _PathLike[str]
 
 TUNED_KS = (1, 3, 5, 7, 10, 15, 20, 30)  # what `tune` tries unless it is told
 
+_MOST_PATHS = 100_000  # a longer list is the labels themselves
 _WEB = {"http", "https"}
 _CONFLICTS = (
     ("scheduler", "scheduler_file", "workers"),
     ("folds", "groups", "test"),
+    ("features", "exclude"),
+    ("labels", "label_column"),
     ("regress", "proba"),
     ("regress", "class_weight"),
     ("regress", "min_confidence"),
@@ -43,6 +46,19 @@ class Options:
     test_labels: Input = _option(SOURCES, "The true labels, to score against.  [default: its y]")
     out: PathLike | None = _option(PATH, "Where to write.")
     k: int | Sequence[int] = _option(kinds.KS, "Neighbours for each test row.", 5)
+
+    feature_dim: str | None = _option(kinds.NAME, "A cube's feature axis; the others are samples.")
+    features: Any = _option(kinds.NAMES, "The variables or columns to use.  [default: all]")
+    exclude: Any = _option(kinds.NAMES, "Variables or columns to leave out, such as an id.")
+    nodata: Any = _option(
+        kinds.NODATA, "A stored value that marks no data, besides the source's own."
+    )
+    by_position: bool = _flag("Match features by their order, even if their names differ.")
+
+    inputs: Input = _option(kinds.INPUTS, "What to convert.")
+    label_column: str | None = _option(kinds.NAME, "The table's column of labels: name or number.")
+    header: str | None = _option(choice("yes", "no"), "Whether a CSV file has a row of names.")
+    decimal: str | None = _option(choice(".", ","), "The decimal mark of a CSV file.")
 
     metric: str = _option(
         choice("euclidean", "cosine", "dot", "manhattan"), "How near two rows are.", "euclidean"
@@ -129,8 +145,15 @@ class Options:
         """
         options, protocol = self.storage_options or {}, _protocol(location)
         places = [self.train, self.test, self.neighbors, self.groups, self.out]
-        for labels in (self.labels, self.test_labels):
-            places += labels.values() if isinstance(labels, Mapping) else [labels]
+        for several in (self.labels, self.test_labels, self.inputs):
+            is_list = isinstance(several, list | tuple) and len(several) <= _MOST_PATHS
+            places += (
+                several.values()
+                if isinstance(several, Mapping)
+                else several
+                if is_list
+                else [several]
+            )
         in_use = set(map(_protocol, [location, *places])) - {"", "file"}
         if "::" not in protocol and in_use & options.keys():
             return dict(options.get(protocol, {}))
@@ -154,6 +177,8 @@ def _protocol(location: Input) -> str:
 
 def flag_of(name: str) -> str:
     """Return an option's spelling on the command line."""
+    if name == "inputs":
+        return "INPUT"
     return f"-{name}" if len(name) == 1 else "--" + name.replace("_", "-")
 
 

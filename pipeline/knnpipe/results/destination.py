@@ -30,7 +30,7 @@ _RUN_PREFIX = "run-"
 _WORK_ENTRY = re.compile(
     f"({_RUN_PREFIX}|{lease.PREFIX}|{publishing.NOTICE_PREFIX}|draft-)[0-9a-f]{{32}}"
 )
-_DATA_COMMANDS = ("make-data",)  # they write inputs, which a result must not replace
+_DATA_COMMANDS = ("make-data", "convert")  # they write inputs, which no other command may replace
 _ELSEWHERE = "or choose another --out"
 
 
@@ -99,7 +99,8 @@ class Destination:
 
     def _check_record(self, record: Mapping[str, Any], *, overwrite: bool) -> None:
         name = self.folder.name
-        if (record["command"] in _DATA_COMMANDS) != (self._command in _DATA_COMMANDS):
+        commands = {record["command"], self._command}
+        if len(commands) > 1 and commands.intersection(_DATA_COMMANDS):
             raise InputError(
                 f"{name} was written by knnpipe {record['command']}, so {self._command} does not "
                 f"replace it. Move it away, {_ELSEWHERE}."

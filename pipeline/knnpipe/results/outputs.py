@@ -24,12 +24,15 @@ class MemoryOutput:
     """NumPy arrays."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
-        self.arrays = {name: np.empty(field.shape, field.dtype) for name, field in fields.items()}
+        self._fields = fields
+        self.arrays = {name: np.empty(f.stored_shape, f.dtype) for name, f in fields.items()}
 
     def write(self, rows: range, arrays: Mapping[str, Array], first_column: int = 0) -> None:
         for name, values in arrays.items():
             columns = [slice(first_column, first_column + width) for width in values.shape[1:]]
-            self.arrays[name][as_slice(rows), *columns] = values
+            for patch in self._fields[name].axes.patches(rows):
+                place = *map(as_slice, patch.box), *columns
+                self.arrays[name][place] = patch.of(values, rows.start)[()]
 
 
 class RelayedOutput:
@@ -57,6 +60,6 @@ class StagedOutput:
     def write(self, rows: range, arrays: Mapping[str, Array], first_column: int = 0) -> None:
         files = {}
         for name, values in arrays.items():
-            key = self.fields[name].key_at(name, rows.start, first_column)
-            files[f"{STAGED_GROUP}/{key}"] = self.fields[name].encode(values)
+            if key := self.fields[name].key_at(name, rows.start, first_column):
+                files[f"{STAGED_GROUP}/{key}"] = self.fields[name].encode(values)
         self.folder.write_all(files)

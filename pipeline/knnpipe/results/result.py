@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from knnpipe.extras import needing
+
 _HOW_TO_GET = {
     "indices": "pass save_neighbors=True",
     "distances": "pass save_neighbors=True",
@@ -37,6 +39,7 @@ class Result:
     summary: Mapping[str, Any]
     arrays: Mapping[str, Any] = field(default_factory=dict, repr=False)
     record: Mapping[str, Any] = field(default_factory=dict, repr=False)  # of how it was made
+    fields: Mapping[str, Any] = field(default_factory=dict, repr=False)  # each array's axes
 
     labels = _array("labels", "(m,) predictions, in the train labels' own values.")
     confidence = _array("confidence", "(m,) the winning label's share of the vote.")
@@ -49,14 +52,37 @@ class Result:
     precision = _array("precision", "(c,) the share of each class's predictions that are right.")
     recall = _array("recall", "(c,) the share of each class's test rows that are found.")
     confusion = _array("confusion", "(c, c) test rows by true class and predicted class.")
+    obs_names = _array("obs_names", "(m,) the names of the test cells, if it is AnnData.")
 
     def __getitem__(self, column: str) -> "Result":
         """Return the result for one of several columns of labels."""
         own, prefix = self.summary.get("columns", {})[column], f"{column}/"
-        shared = {name: array for name, array in self.arrays.items() if "/" not in name}
-        arrays = {n.removeprefix(prefix): a for n, a in self.arrays.items() if n.startswith(prefix)}
+
+        def within(named: Mapping[str, Any]) -> dict[str, Any]:
+            shared = {name: value for name, value in named.items() if "/" not in name}
+            return shared | {
+                n.removeprefix(prefix): v for n, v in named.items() if n.startswith(prefix)
+            }
+
         summary = {name: value for name, value in self.summary.items() if name != "columns"}
-        return Result(summary | own, shared | arrays, self.record)
+        return Result(summary | own, within(self.arrays), self.record, within(self.fields))
+
+    def with_axes(self) -> dict[str, tuple[Any, tuple[str, ...], Mapping[str, Any]]]:
+        """Return each array that is in no subgroup, with its dimensions and attributes."""
+        return {
+            name: (self.arrays[name], axes.stored_dimensions, axes.attributes)
+            for name, axes in self.fields.items()
+            if "/" not in name
+        }
+
+    def to_xarray(self) -> Any:
+        """Load the arrays into an `xarray.Dataset`, with the test set's axes and coordinates."""
+        with needing("all", "to_xarray"):
+            import xarray
+        arrays = {
+            key: (axes, a[...], dict(notes)) for key, (a, axes, notes) in self.with_axes().items()
+        }
+        return xarray.decode_cf(xarray.Dataset(arrays))
 
     @property
     def accuracy(self) -> float | None:

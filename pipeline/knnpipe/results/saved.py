@@ -124,10 +124,10 @@ class SavedWork:
                 spans.append(range(start, stop))
         return spans
 
-    def has_staged(self, keys: list[str]) -> bool:
+    def has_staged(self, keys: list[str | None]) -> bool:
         """Tell whether these chunks of the result are all there, and intact."""
         assert self.folder is not None
-        parts = [Part(f"{STAGED_GROUP}/{key}") for key in keys]
+        parts = [Part(f"{STAGED_GROUP}/{key}") for key in keys if key]
         return all(map(is_intact, self.folder.read_parts(parts)))
 
     def redeem(self, span: range, fields: Mapping[str, Field]) -> Tally | None:

@@ -3,16 +3,20 @@
 Chunks are encoded apart from the metadata, so that the metadata can be written last.
 """
 
+import functools
 import itertools
 import json
+import math
+import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from knnpipe.arrays import Array, ceil_divide
+from knnpipe.tiling import Tiling
 
 FORMAT_VERSION = 1
 GROUP_METADATA = "zarr.json"
@@ -25,7 +29,7 @@ _ZSTD_LEVEL = 1
 
 @dataclass(frozen=True)
 class Field:
-    """One array of a group. Text has the object dtype."""
+    """One array of a group, as tasks see it: rows first. Text has the object dtype."""
 
     shape: tuple[int, ...]
     dimensions: tuple[str, ...]
@@ -33,30 +37,54 @@ class Field:
     fill: Any
     chunk_rows: int
     chunk_columns: int | None = None  # only the distance matrix is chunked by columns too
+    tiling: Tiling | None = None  # the axes that are stored in place of the rows
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def axes(self) -> Tiling:
+        """The stored axes that the rows stand for."""
+        return self.tiling or Tiling.as_stored(self.dimensions[:1], self.shape[:1])
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape that a reader sees."""
+        return *self.axes.shape, *self.shape[1:]
+
+    @property
+    def stored_dimensions(self) -> tuple[str, ...]:
+        """The dimensions that a reader sees."""
+        return *self.axes.dimensions, *self.dimensions[1:]
+
+    @functools.cached_property
     def chunk_shape(self) -> tuple[int, ...]:
         """The shape of every chunk, the last too."""
         columns = (min(size, self.chunk_columns or size) for size in self.shape[1:])
-        return max(1, min(self.chunk_rows, self.shape[0])), *columns
+        return *self.axes.chunk(self.chunk_rows), *columns
 
     @property
     def is_compressed(self) -> bool:
         """The matrix is not: zstd would take longer than computing it, to save a tenth."""
         return self.chunk_columns is None
 
-    def key_at(self, name: str, row: int, column: int = 0) -> str:
-        """Return where the chunk with an entry lies in the group."""
-        places = zip((row, column), self.chunk_shape, strict=False)
-        return _chunk_key(name, [place // size for place, size in places])
+    def key_at(self, name: str, row: int, column: int = 0) -> str | None:
+        """Return where the chunk with an entry lies in the group, unless it is only padding."""
+        place = (*self.axes.place_of(row), column)[: len(self.chunk_shape)]
+        is_inside = all(map(operator.lt, place, self.stored_shape))
+        return (
+            _chunk_key(name, map(operator.floordiv, place, self.chunk_shape)) if is_inside else None
+        )
 
     def encode(self, values: Array) -> bytes:
         """Return the bytes of one chunk."""
         import numcodecs
 
         is_text, dtype = self.dtype == object, self.dtype.newbyteorder("<")
-        chunk: Any = np.full(self.chunk_shape, "" if is_text else 0, dtype)
-        chunk[tuple(map(slice, values.shape))] = values
+        axes = len(self.axes.shape)
+        shape = math.prod(self.chunk_shape[:axes]), *self.chunk_shape[axes:]
+        chunk: Any = np.ascontiguousarray(values, dtype)
+        if chunk.shape != shape:
+            chunk = np.full(shape, "" if is_text else 0, dtype)
+            chunk[tuple(map(slice, values.shape))] = values
         if is_text:
             chunk = numcodecs.VLenUTF8().encode(chunk)
         if self.is_compressed:
@@ -80,7 +108,9 @@ def _chunk_key(name: str, position: Iterable[int]) -> str:
 
 def manifest_of(fields: Mapping[str, Field]) -> Manifest:
     """Return the manifest of a group with these arrays."""
-    return {name: list(map(ceil_divide, f.shape, f.chunk_shape)) for name, f in fields.items()}
+    return {
+        name: list(map(ceil_divide, f.stored_shape, f.chunk_shape)) for name, f in fields.items()
+    }
 
 
 def chunk_keys(manifest: Manifest) -> Iterator[str]:
@@ -105,15 +135,16 @@ def metadata_files(fields: Mapping[str, Field], record: Mapping[str, Any]) -> di
     store, manifest = MemoryStore(files), manifest_of(fields)
     attributes = {"knnpipe": {"format_version": FORMAT_VERSION, **record, "arrays": manifest}}
     group = zarr.create_group(store, zarr_format=3, attributes=attributes)
-    for name, field in fields.items():
+    for name, array in fields.items():
         group.create_array(
             name,
-            shape=field.shape,
-            chunks=field.chunk_shape,
-            dtype=str if field.dtype == object else field.dtype,
-            fill_value=field.fill,
-            dimension_names=field.dimensions,
-            compressors=[ZstdCodec(level=_ZSTD_LEVEL)] * field.is_compressed + [Crc32cCodec()],
+            shape=array.stored_shape,
+            chunks=array.chunk_shape,
+            dtype=str if array.dtype == object else array.dtype,
+            fill_value=array.fill,
+            dimension_names=array.stored_dimensions,
+            attributes=dict(array.attributes),
+            compressors=[ZstdCodec(level=_ZSTD_LEVEL)] * array.is_compressed + [Crc32cCodec()],
         )
     with warnings.catch_warnings():
         # Zarr warns that this is no standard yet, and xarray warns if it is not there.

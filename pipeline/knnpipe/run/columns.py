@@ -40,6 +40,11 @@ class Column:
         return {self.key("labels"): self.labels} | truth
 
     @property
+    def may_have_missing(self) -> bool:
+        """Whether the labels' type leaves room for one to be missing."""
+        return self.labels.has_gaps or self.labels.dtype.kind in "fO"
+
+    @property
     def class_count(self) -> int:
         """The number of classes, or 0 if they are not known."""
         return len(self.classes or ())

@@ -58,7 +58,7 @@ class Delivery:
         for column in job.columns:
             for key in {column.key("labels"), column.key("classes")} & arrays.keys():
                 arrays[key] = column.in_own_dtype(arrays[key])
-        return Result(figures | self._provenance(tally), arrays, job.record(self.inputs))
+        return Result(figures | self._provenance(tally), arrays, job.record(self.inputs), fields)
 
     def published(self, destination: Destination, *, opens: bool) -> Result:
         """Stage the result, going on from any saved work, and publish it."""
@@ -73,7 +73,7 @@ class Delivery:
                 destination.publish(work, metadata_files(job.fields(tally), record))
                 arrays = destination.open() if opens else summary.class_arrays(job, tally)
         figures = summary.with_class_scores(job, record["summary"], arrays)
-        return Result(figures | self._provenance(tally), arrays, record)
+        return Result(figures | self._provenance(tally), arrays, record, job.fields(tally))
 
     def _stage(self, destination: Destination, identity: str, saved: SavedWork) -> Tally:
         try:
@@ -86,10 +86,14 @@ class Delivery:
             raise
 
     def _provenance(self, tally: Tally) -> Summary:
-        return {"rows_resumed": tally["resumed"], "screen": summary.screen_of(self.job, tally)}
+        return {
+            "rows_resumed": min(tally["resumed"], self.job.samples),
+            "screen": summary.screen_of(self.job, tally),
+        }
 
     def _work(self, job: Job, workspace: Workspace, title: str = "Searching") -> Tally:
         try:
+            job.axes.copy_coordinates(job.fields(), workspace.output, self.runner.resources)
             job = preparing.with_scaler(self.runner, job, quiet=self.quiet)
             if job.command == "distances":
                 tally = self._fill_matrix(job, workspace)
@@ -136,7 +140,7 @@ class Delivery:
     def _check_unchanged(self) -> None:
         for name, fingerprint in self.job.fingerprints(only_stored=True).items():
             if fingerprint != self.inputs[name]:
-                source = self.job.sources[name].name
+                source = self.job.inputs[name].name
                 raise _InputChangedError(
                     f"{source} changed during the run. Run again once it is at rest."
                 )

@@ -139,7 +139,7 @@ def _predict(context: Context, poll: _Poll, rows: range, truth: Array | None) ->
         if truth is not None:
             tally = scores.tally_classes(truth, winners, ballot.places_of(truth), count)
     context.output.write(rows, {column.key(name): array for name, array in arrays.items()})
-    tally["unpredicted"] = int((~arrays["valid"]).sum())
+    tally["unpredicted"] = int((~arrays["valid"] & poll.job.is_tested(rows)).sum())
     return tally.under(column.name)
 
 

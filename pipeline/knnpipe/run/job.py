@@ -11,13 +11,14 @@ import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.results.schema import FORMAT_VERSION, Field
+from knnpipe.run.axes import SampleAxes
 from knnpipe.run.columns import Column
 from knnpipe.run.shape import Shape
 from knnpipe.run.splits import Splits
 from knnpipe.search.heaps import NO_ROW
 from knnpipe.search.metrics import METRICS, Metric
 from knnpipe.search.scaling import Scaler
-from knnpipe.sources.features import working_dtype
+from knnpipe.sources.features import float_dtype
 from knnpipe.sources.source import Layout, Source
 from knnpipe.storage import Readable
 from knnpipe.tally import Tally
@@ -39,6 +40,11 @@ class Settings:
     class_weight: str | Mapping[Any, float] | None
     min_confidence: float | None
     proba: bool
+    feature_dim: str | None
+    features: tuple[str, ...] | None
+    exclude: tuple[str, ...] | None
+    nodata: float | str | None
+    by_position: bool
 
 
 class SavedNeighbors(NamedTuple):
@@ -61,6 +67,7 @@ class Job:
     keeps_result: bool  # in memory
     is_remote: bool  # some source, or the result, is
     folders: tuple[Readable, ...]  # the inputs' places, which no output may overlap
+    axes: SampleAxes  # of the result
     ks: tuple[int, ...] = ()  # for `tune` to score; it writes nothing
     groups: Source | None = None
     splits: Splits | None = None
@@ -82,6 +89,11 @@ class Job:
         return self.features[1]
 
     @property
+    def samples(self) -> int:
+        """The test rows, without any that only pad a cube's tiles."""
+        return len(self.test) if self.axes.tiling is None else self.axes.tiling.samples
+
+    @property
     def metric(self) -> Metric:
         """The metric, as kernels take it."""
         return METRICS[self.settings.metric](self.test.width)
@@ -89,7 +101,7 @@ class Job:
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         """The floats that rows are read into."""
-        return working_dtype(*self.features or [self.test])
+        return float_dtype(*(source.dtype for source in self.features or [self.test]))
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -101,6 +113,11 @@ class Job:
             sources |= column.sources
         return sources if self.groups is None else sources | {"groups": self.groups}
 
+    @property
+    def inputs(self) -> dict[str, Source]:
+        """The sources, and the coordinates that the result is to carry."""
+        return self.sources | {f"coordinate {n}": c.source for n, c in self.axes.copies.items()}
+
     @functools.cached_property
     def shape(self) -> Shape:
         """The job as a plan sees it."""
@@ -108,7 +125,7 @@ class Job:
         row_bytes = 1 + 16 * settings.k * settings.save_neighbors
         row_bytes += sum(column.row_bytes(has_proba=settings.proba) for column in columns)
         # Labels that may be missing are looked up for each block of train rows, as groups are.
-        by_block = [c.labels for c in columns if c.labels.dtype.kind in "fO" and self.features]
+        by_block = [c.labels for c in columns if c.may_have_missing and self.features]
         by_block += [] if self.groups is None else [self.groups]
         is_matrix = self.command == "distances"
         return Shape(
@@ -124,7 +141,9 @@ class Job:
             is_remote=self.is_remote,
             is_matrix=is_matrix,
             tally_bytes=max((column.tally_bytes for column in columns), default=0),
-            held_bytes=sum(column.class_bytes for column in columns)
+            tiling=self.axes.tiling,
+            held_bytes=sum(source.layout.held_bytes for source in self.sources.values())
+            + sum(column.class_bytes for column in columns)
             + sum(4 * source.layout.stripe_rows * source.layout.row_bytes for source in by_block)
             + (self.splits.memory if self.splits else 0)
             + 96 * self.test.width * settings.standardize,
@@ -133,7 +152,8 @@ class Job:
     def is_tested(self, rows: range) -> Array:
         """Tell which of some test rows are searched for."""
         if self.only_group is None or self.splits is None:
-            return np.ones(len(rows), bool)
+            tiling = self.axes.tiling
+            return np.ones(len(rows), bool) if tiling is None else tiling.is_inside(rows)
         is_in_group: Array = self.splits.groups(rows) == self.only_group
         return is_in_group
 
@@ -159,19 +179,20 @@ class Job:
         for column in self.columns:
             is_full = tally is not None and not tally.section(column.name)["unpredicted"]
             fields |= column.fields(rows, chunk_rows, has_proba=settings.proba, is_full=is_full)
-        return fields
+        return self.axes.applied_to(fields)
 
     def fingerprints(self, *, only_stored: bool = False) -> dict[str, str]:
         """Return each input's fingerprint. One in memory takes a pass over all its values."""
         return {
             name: source.fingerprint()
-            for name, source in self.sources.items()
+            for name, source in self.inputs.items()
             if source.folder is not None or not only_stored
         }
 
     def record(self, inputs: dict[str, str]) -> dict[str, Any]:
         """Return what decides the result's values, and the fingerprint that sums it up."""
         options = dict(vars(self.settings))
+        options["nodata"] = None if self.settings.nodata is None else str(self.settings.nodata)
         if isinstance(weights := self.settings.class_weight, Mapping):
             options["class_weight"] = {str(label): weight for label, weight in weights.items()}
         record = {"command": self.command, "options": options, "train_rows": self.train_rows}

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,17 @@ PROCESS_BYTES = 248 * MIB  # the interpreter, the libraries, and the compiler at
 REMOTE_BYTES = 96 * MIB  # the libraries that speak to object storage, and their buffers
 FIRST_CALL_BYTES = 128 * MIB  # what loading and compiling adds to a process that has imported us
 
+_READER_BYTES = {"h5py": 16 * MIB, "pyarrow.parquet": 64 * MIB, "pyarrow.csv": 64 * MIB}
+
 _SHARE_OF_FREE = 0.8
+
+
+def library_bytes(*, is_remote: bool) -> int:
+    """Return the memory of the optional libraries that opening a job's sources has loaded."""
+    readers = {
+        name.partition(".")[0]: size for name, size in _READER_BYTES.items() if name in sys.modules
+    }
+    return sum(readers.values()) + REMOTE_BYTES * is_remote
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ def local_resources(
     return Resources(
         threads=workers or cpu_count(),
         memory=memory or free_memory(is_program=is_program),
-        baseline=PROCESS_BYTES + REMOTE_BYTES * is_remote if is_program else None,
+        baseline=PROCESS_BYTES + library_bytes(is_remote=is_remote) if is_program else None,
         is_chosen=memory is not None,
     )
 

@@ -59,8 +59,8 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
         block = matrix.centred(metric, rows if usable.all() else rows.take(usable), centre)
         for chunk, test in zip(chunks[share::shares], tests[share::shares], strict=True):
             key = field.key_at("distances", chunk.start, numbers.start)
-            if is_resuming and context.saved.has_staged([key]):
-                skipped.add(chunk)
+            if key is None or (is_resuming and context.saved.has_staged([key])):
+                skipped.update([chunk] if key else [])
                 continue
             tile, valid = matrix.tile(metric, test, block), loaded[chunk][1]
             if tile.shape != (len(chunk), len(numbers)):

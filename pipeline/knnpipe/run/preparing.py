@@ -35,8 +35,7 @@ def check_complete(job: Job, *, allow_unwritten: bool) -> None:
     for source in () if allow_unwritten else dict.fromkeys(job.features or ()):
         check_written(source)
     if job.neighbors and (rows := job.neighbors.indices.first_unwritten(1)):
-        name = job.neighbors.indices.name
-        raise InputError(f"{name} has lost the chunk of row {rows.start}. Search again.")
+        raise InputError(f"{rows} have lost their chunk. Search again.")
 
 
 def surveyed(runner: Runner, job: Job) -> Job:

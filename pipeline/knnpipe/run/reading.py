@@ -26,7 +26,8 @@ class Reading:
     def window_bytes(self) -> int:
         """The memory of the windows held at once."""
         rows = max(self.window_rows, self.layout.least_rows)
-        return 0 if self.layout.in_memory else self.windows * rows * self.layout.row_bytes
+        row_bytes = self.layout.row_bytes + self.layout.copy_bytes
+        return 0 if self.layout.in_memory else self.windows * rows * row_bytes
 
     @property
     def decode_bytes(self) -> int:
@@ -41,6 +42,8 @@ class Reading:
     @property
     def decodes(self) -> int:
         """How many times one pass decodes each chunk."""
+        if self.layout.is_sequential:
+            return 1
         return ceil_divide(min(self.layout.stripe_rows, self.layout.rows) or 1, self.window_rows)
 
     def windows_of(self, span: range) -> Iterator[range]:

@@ -11,13 +11,13 @@ from knnpipe.run import spans
 from knnpipe.run.job import Job
 from knnpipe.run.runner import Context
 from knnpipe.run.spans import Spans
-from knnpipe.run.splits import RowLookup
 from knnpipe.search.band import Band
 from knnpipe.search.heaps import Heaps
 from knnpipe.search.rows import NO_GROUPS, Rows, rows_for
 from knnpipe.search.scaling import Moments
 from knnpipe.sources.features import as_floats, check_standardized
 from knnpipe.sources.labels import has_label
+from knnpipe.sources.lookup import RowLookup
 from knnpipe.sources.source import Source
 from knnpipe.tally import Tally
 
@@ -83,8 +83,8 @@ def prepare_train(job: Job, numbers: range, values: Array) -> tuple[Rows, Array]
 def _fit_for_training(job: Job, numbers: range, valid: Array) -> Array:
     if not (valid.all() or job.settings.drop_invalid):
         raise InputError(
-            f"Row {numbers[np.argmin(valid)]} of {job.train.name} has NaN or infinity. Mend it, or "
-            "pass --drop-invalid to skip such rows."
+            f"{job.train.row_name(numbers[np.argmin(valid)])} has NaN or infinity, or no data. "
+            "Mend it, or pass --drop-invalid to skip such rows."
         )
     return valid & job.is_fitted_on(numbers)
 

@@ -1,11 +1,13 @@
 """A job reduced to sizes: all that a plan knows of it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from knnpipe.arrays import MIB
 from knnpipe.sources.source import Layout
+from knnpipe.tiling import Tiling
 
 _CHUNK_BYTES = 16 * MIB  # of a band, for each chunk of the result
 _MATRIX_CHUNK = (512, 1024)  # large enough for BLAS to be at its best
@@ -27,6 +29,7 @@ class Shape:
     is_remote: bool = False
     is_matrix: bool = False
     tally_bytes: int = 0  # for each thread that finishes a chunk
+    tiling: Tiling | None = None  # of the test rows
     held_bytes: int = 0  # from the first band to the last, besides a result in memory
 
     @property
@@ -42,12 +45,13 @@ class Shape:
         heap = 0 if self.is_matrix else 16 * self.k + self.code_bytes * (self.k + 1)
         return self.train.width * (self.itemsize + packed) + heap + 64
 
-    @property
+    @functools.cached_property
     def chunk_rows(self) -> int:
         """Rows in a chunk of the result."""
+        rows = _power_of_two(_CHUNK_BYTES / (self.band_row_bytes + self.result_row_bytes), 1 << 16)
         if self.is_matrix:
-            return min(_MATRIX_CHUNK[0], self.chunk_columns)
-        return _power_of_two(_CHUNK_BYTES / (self.band_row_bytes + self.result_row_bytes), 1 << 16)
+            rows = min(_MATRIX_CHUNK[0], self.chunk_columns)
+        return rows if self.tiling is None else math.prod(self.tiling.chunk(rows))
 
     @property
     def chunk_columns(self) -> int:

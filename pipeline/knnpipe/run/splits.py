@@ -6,39 +6,16 @@ Each row has a group, and its own group is left out. So one search does all of a
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from knnpipe.arrays import Array, as_slice, cut
+from knnpipe.arrays import Array, as_slice
 from knnpipe.sources.labels import as_labels
+from knnpipe.sources.lookup import RowLookup
 from knnpipe.sources.source import Source
 from knnpipe.voting.classes import Classes
-
-
-class RowLookup:
-    """One value for each row of a narrow source, for blocks that come in about the order of rows.
-
-    A chunk of labels serves many blocks of features, so the last two are kept.
-    """
-
-    def __init__(self, source: Source, convert: Callable[[Array], Array]) -> None:
-        self._source, self._convert, self._lock = source, convert, threading.Lock()
-        self._stripe = functools.lru_cache(maxsize=2)(lambda rows: convert(source.read(rows)))
-
-    def __call__(self, rows: range) -> Array:
-        """Return the values of some rows."""
-        size, parts = self._source.layout.stripe_rows, []
-        if size <= len(rows):
-            return self._convert(self._source.read(rows))
-        for part in cut(rows, size):
-            start = part.start - part.start % size
-            with self._lock:
-                stripe = self._stripe(range(start, min(start + size, len(self._source))))
-            parts.append(stripe[as_slice(part, start)])
-        return np.concatenate(parts)
 
 
 class Splits(ABC):

@@ -39,7 +39,7 @@ def class_arrays(job: Job, tally: Tally) -> dict[str, Array]:
 
 def outcome(job: Job, tally: Tally) -> Summary:
     """Return the counts and scores that depend on the inputs and options alone."""
-    summary: Summary = {"rows": len(job.test), "rows_invalid": tally["invalid"]}
+    summary: Summary = {"rows": job.samples, "rows_invalid": tally["invalid"]}
     for column in job.columns:
         own = tally.section(column.name)
         figures: Summary = {}
@@ -88,7 +88,7 @@ def tuning(job: Job, tally: Tally) -> Summary:
     losses = {result["k"]: sign * result[name] for result in results if result[name] is not None}
     best = min(losses, key=losses.__getitem__, default=None)
     return {
-        "rows": len(job.test),
+        "rows": job.samples,
         "rows_invalid": tally["invalid"],
         "best_k": best,
         "results": results,

@@ -112,6 +112,7 @@ class Threads:
         for number, window in enumerate(windows):
             # Waiting for all windows up to an earlier one bounds the memory, and keeps the order.
             room = [("used", number - reading.windows)] if number >= reading.windows else []
+            room += [("window", number - 1)] if number and reading.layout.is_sequential else []
             load, first = ("window", number), len(pieces)
             if buffers:
                 out = buffers[number % reading.windows][: len(window)]

@@ -32,9 +32,8 @@ def check_written(source: Source) -> None:
     """Refuse a source that looks half written."""
     if rows := source.first_unwritten(UNWRITTEN_ROWS):
         raise InputError(
-            f"Rows {rows.start} to {rows.stop - 1} of {source.name} have no chunk, as after an "
-            "interrupted export. Finish writing it, or pass --allow-unwritten to read them as "
-            "the fill value."
+            f"{rows} have no chunk, as after an interrupted export. Finish writing it, or pass "
+            "--allow-unwritten to read them as the fill value."
         )
 
 
@@ -43,14 +42,27 @@ def check_standardized(values: Array, valid: Array, source: Source, first_row: i
     if not -LARGEST_VALUE <= values.min() <= values.max() <= LARGEST_VALUE:
         for row in np.flatnonzero(valid & (np.abs(values) > LARGEST_VALUE).any(axis=1))[:1]:
             raise InputError(
-                f"Row {first_row + row} of {source.name} lies over 1e150 deviations from the train "
+                f"{source.row_name(first_row + row)} lies over 1e150 deviations from the train "
                 "set's mean. Mend it, or leave out --standardize."
             )
 
 
-def working_dtype(*sources: Source) -> np.dtype[Any]:
-    """Return the narrower of float32 and float64 that holds the values of all the sources."""
-    return np.result_type(np.float32, *(np.promote_types(s.dtype, np.float32) for s in sources))
+def float_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the narrower of float32 and float64 that holds values of all these types."""
+    return np.result_type(np.float32, *{np.promote_types(dtype, np.float32) for dtype in dtypes})
+
+
+def exact_floats(values: Array, dtype: np.dtype[Any], name: str, *, copy: bool = False) -> Array:
+    """Convert numbers to floats, with NaN for any that are masked, and refuse to round one."""
+    is_long = values.dtype.kind in "iu" and values.itemsize == 8
+    for value in (values.min(), values.max()) if is_long and np.ma.count(values) else ():
+        if abs(int(value)) > LARGEST_INTEGER:
+            raise InputError(
+                f"{name} holds {value}, beyond the limit of ±2^53 for integers at which float64 "
+                "distances go wrong. Shift or rescale the features."
+            )
+    floats: Array = np.ma.filled(values.astype(dtype, copy=copy), np.nan)
+    return floats
 
 
 def as_floats(
@@ -73,7 +85,7 @@ def as_floats(
                 value = max(lows[row].item(), highs[row].item(), key=abs)
                 bound = "1e150" if limit == LARGEST_VALUE else "2^53 for integers"
                 raise InputError(
-                    f"Row {first_row + row} of {source.name} holds {value}, beyond the limit of "
+                    f"{source.row_name(first_row + row)} holds {value}, beyond the limit of "
                     f"±{bound} at which float64 distances go wrong. Shift or rescale the features."
                 )
     return rows, valid

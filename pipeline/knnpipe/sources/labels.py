@@ -1,5 +1,6 @@
 """Which values count as labels: whole numbers, booleans or text; and which as targets."""
 
+import itertools
 import numbers
 from typing import Any
 
@@ -33,6 +34,8 @@ def check_targets(targets: Source, rows: int, owner: str) -> None:
         raise InputError(
             f"{targets.name} holds {targets.dtype} in the shape {targets.shape}, but --regress "
             "needs one or more numbers for each row. Name another array, or leave out --regress."
+            + " For numbers from a CSV file, pass --regress to convert too."
+            * targets.is_text
         )
     _check_length(targets, rows, owner)
 
@@ -47,10 +50,10 @@ def _check_length(labels: Source, rows: int, owner: str) -> None:
 
 def as_targets(values: Array, source: Source, first_row: int) -> Array:
     """Return rows of targets as float64. A row with any NaN is missing, and becomes all NaN."""
-    targets = values.astype(np.float64)
+    targets: Array = np.ma.filled(values.astype(np.float64), np.nan)
     for row, column in np.argwhere(np.abs(targets) > LARGEST_VALUE)[:1]:
         raise InputError(
-            f"Row {first_row + row} of {source.name} has the target {targets[row, column]}, beyond "
+            f"{source.row_name(first_row + row)} has the target {targets[row, column]}, beyond "
             "the limit of ±1e150. Rescale the targets, or write NaN for one that is missing."
         )
     targets[np.isnan(targets).any(axis=1)] = np.nan
@@ -59,27 +62,28 @@ def as_targets(values: Array, source: Source, first_row: int) -> Array:
 
 def has_label(values: Array, source: Source) -> Array:
     """Tell which rows of surveyed labels or targets are not missing."""
-    if values.dtype.kind == "f":
-        return np.logical_not(np.isnan(values).any(axis=1))
+    if values.dtype.kind in "biuf":
+        return np.logical_not(np.isnan(as_targets(values, source, 0)[:, 0]))
     return as_labels(values, source, 0)[1]
 
 
 def as_labels(values: Array, source: Source, first_row: int) -> tuple[Array, Array]:
     """Return the labels that are not missing, and which rows have them.
 
-    Text comes back as an array of `str` objects. NaN and None are missing.
+    Text comes back as an array of `str` objects. NaN, None and masked values are missing.
     """
     values = values.reshape(-1).astype(native(values.dtype), copy=False)
-    present = np.ones(len(values), bool)
+    present, values = ~np.ma.getmaskarray(values), np.ma.getdata(values)
+    if values.dtype.kind == "f":
+        present &= ~np.isnan(values)
+    values = values if present.all() else values[present]
     if values.dtype.kind in "OTUS":
-        values, present = _from_objects(values.tolist(), source, first_row)
-    elif values.dtype.kind == "f":
-        present = ~np.isnan(values)
-        values = values[present]
+        rows = np.flatnonzero(present)
+        values, present[rows] = _from_objects(values.tolist(), source, first_row + rows)
     if values.dtype.kind == "f":
         for place in np.flatnonzero(np.isinf(values) | (values != np.rint(values)))[:1]:
             raise InputError(
-                f"Row {first_row + np.flatnonzero(present)[place]} of {source.name} has the label "
+                f"{source.row_name(first_row + np.flatnonzero(present)[place])} has the label "
                 f"{values[place]}, which is no whole number. Use whole numbers or text, or pass "
                 "--regress."
             )
@@ -87,15 +91,14 @@ def as_labels(values: Array, source: Source, first_row: int) -> tuple[Array, Arr
     return values, present
 
 
-def _from_objects(items: list[Any], source: Source, first_row: int) -> tuple[Array, Array]:
+def _from_objects(items: list[Any], source: Source, rows: Array) -> tuple[Array, Array]:
     if set(map(type, items)) == {str}:
         return np.array(items, object), np.ones(len(items), bool)
     present = np.array([not _is_missing(item) for item in items], bool)
-    rows = np.flatnonzero(present)
-    kept = [items[row] for row in rows]
+    rows, kept = rows[present], list(itertools.compress(items, present))
     is_text = not kept or isinstance(kept[0], str | bytes)
     for place, item in enumerate(kept):
-        where = f"Row {first_row + rows[place]} of {source.name} has the label"
+        where = f"{source.row_name(rows[place])} has the label"
         if not isinstance(item, (str | bytes) if is_text else (numbers.Real | np.bool_)):
             raise InputError(f"{where} {item!r}. Make the labels all text, or all whole numbers.")
         if isinstance(item, bytes):

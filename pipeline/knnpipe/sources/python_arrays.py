@@ -1,14 +1,19 @@
 """Arrays that a Python caller passes: NumPy, and those that give NumPy rows when sliced."""
 
 import hashlib
+import math
+import mmap
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from knnpipe.arrays import MIB, Array, as_slice, cut
 from knnpipe.errors import InputError, describe
-from knnpipe.sources.source import Layout, Source
+from knnpipe.sources.source import Group, Layout, Node, Source
+from knnpipe.tiling import Box, index_of
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -16,10 +21,57 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def array_source(array: Any, name: str) -> Source:
-    """Wrap any array but Zarr's, without loading it."""
-    if is_instance(array, "xarray", "DataArray"):
-        array = array.data if array.chunks else array.variable
+def python_node(given: Any, name: str) -> Node:
+    """Wrap any object but Zarr's, without loading it."""
+    if is_instance(given, "xarray", "Dataset"):
+        return _xarray_group(given, name, given.data_vars)
+    if is_instance(given, "xarray", "DataArray"):
+        return _xarray_group(given, name, {name: given}).arrays[name]
+    source = array_source(given, name)
+    if is_instance(given, "pandas", "DataFrame"):
+        source.column_names = tuple(map(str, given.columns))
+    return source
+
+
+class ArrayGroup(Group):
+    """Arrays with named axes. Each is given as (array, dimensions, attributes)."""
+
+    def __init__(self, name: str, arrays: Mapping[str, tuple[Any, Any, Mapping[str, Any]]]) -> None:
+        self.name, self.arrays = name, dict[str, _SlicedSource]()
+        for key, (array, dimensions, attributes) in arrays.items():
+            source = self.arrays[key] = array_source(array, key)
+            source.dimensions, source.attributes = tuple(map(str, dimensions)), attributes
+            source.group = self
+
+    def get(self, key: str) -> Source | None:
+        return self.arrays.get(key)
+
+    def members(self) -> list[str]:
+        return list(self.arrays)
+
+
+def _xarray_group(holder: Any, name: str, data: Mapping[Any, Any]) -> ArrayGroup:
+    from xarray.conventions import encode_cf_variable
+
+    arrays = {}
+    for key, array in {**holder.coords, **data}.items():
+        variable, links = array.variable, {}
+        if key in data:
+            links = {"coordinates": " ".join(map(str, array.coords))}
+            links |= {k: v for k, v in variable.encoding.items() if k == "grid_mapping"}
+        elif variable.dtype.kind in "mM" or is_instance(
+            holder.indexes.get(key), "xarray", "CFTimeIndex"
+        ):
+            variable = encode_cf_variable(variable)  # as numbers with units, as they are stored
+        values = variable.data if variable.chunks else variable
+        arrays[str(key)] = values, variable.dims, variable.attrs | links
+    return ArrayGroup(name, arrays)
+
+
+def array_source(array: Any, name: str) -> "_SlicedSource":
+    """Wrap an array."""
+    if isinstance(array, np.memmap) and array.mode != "c" and isinstance(array.base, mmap.mmap):
+        return _MappedSource(array, name)
     if is_instance(array, "dask.array", "Array"):
         return _DaskSource(array, name)
     if hasattr(array, "tocsr"):
@@ -38,9 +90,19 @@ def array_source(array: Any, name: str) -> Source:
 
 
 class _SlicedSource(Source):
+    group: Group | None = None
+
     def __init__(self, array: Any, name: str) -> None:
         self.array, self.name = array, name
         self.shape, self.dtype = tuple(array.shape), np.dtype(array.dtype)
+
+    def parent(self) -> Group | None:
+        return self.group
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        stored = getattr(self.array, "encoding", {}).get("preferred_chunks", {})
+        return tuple(stored.get(name, 1) for name in self.dimensions or self.shape)
 
     @property
     def layout(self) -> Layout:
@@ -52,11 +114,18 @@ class _SlicedSource(Source):
     def read(self, rows: range) -> Array:
         return self._load(self.array[as_slice(rows)]).reshape(len(rows), self.width)
 
+    def read_box(self, box: Box) -> Array:
+        return self._load(self.array[index_of(box)])
+
     def fingerprint(self) -> str:
-        digest, layout = hashlib.sha256(repr((self.shape, self.dtype)).encode()), self.layout
-        step = layout.stripe_rows * max(1, MIB // (layout.stripe_rows * layout.row_bytes))
-        for rows in cut(range(len(self)), step):
-            values = self.read(rows)
+        digest = hashlib.sha256(repr((self.shape, self.dtype)).encode())
+        # Slabs of the longest axis, since one band of a cube can be larger than memory.
+        box, axis = [*map(range, self.shape)], int(np.argmax(self.shape or 0))
+        axis = axis if self.dimensions and self.shape else 0
+        side, slab = math.prod(self.chunks[axis : axis + 1]), math.prod(self.shape) * self.itemsize
+        step = side * max(1, MIB * math.prod(self.shape[axis : axis + 1]) // max(1, side * slab))
+        for span in cut(box[axis], step) if box else [range(1)]:
+            values = self.read_box((*box[:axis], span, *box[axis + 1 :])[: len(box)])
             if values.dtype.hasobject:
                 digest.update(repr(values.tolist()).encode())
             else:
@@ -71,9 +140,27 @@ class _NumpySource(_SlicedSource):
         return Layout(len(self), self.width, self.itemsize, 1, self.width, in_memory=is_view)
 
 
+class _MappedSource(_NumpySource):
+    """A `numpy.memmap`. Pages that have been read would count as memory until they are let go."""
+
+    @property
+    def layout(self) -> Layout:
+        stored = super().layout
+        return replace(stored, in_memory=False, copy_bytes=stored.row_bytes, decode_bytes=8 * MIB)
+
+    def _load(self, rows: Any) -> Array:
+        values = np.array(rows, order="C")
+        if isinstance(self.array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            self.array.base.madvise(mmap.MADV_DONTNEED)
+        return values
+
+
 class _SparseSource(_SlicedSource):
     def _load(self, rows: Any) -> Array:
         return np.asarray(rows.toarray())
+
+    def read_box(self, box: Box) -> Array:
+        return Source.read_box(self, box)
 
 
 class _DaskSource(_SlicedSource):
@@ -85,8 +172,12 @@ class _DaskSource(_SlicedSource):
         self.is_bound = bool(distributed and distributed.futures_of(array))  # it has been persisted
 
     @property
+    def chunks(self) -> tuple[int, ...]:
+        return tuple(max(1, *sizes) for sizes in self.array.chunks)
+
+    @property
     def layout(self) -> Layout:
-        stripe = max(1, *self.array.chunks[0])
+        stripe = self.chunks[0]
         decode = 2 * stripe * self.width * self.itemsize
         return Layout(len(self), self.width, self.itemsize, stripe, self.width, decode)
 

@@ -12,10 +12,12 @@ import numpy as np
 
 from knnpipe.arrays import Array, as_slice, ceil_divide, native
 from knnpipe.errors import InputError, describe
-from knnpipe.sources.source import Layout, Source
+from knnpipe.sources.source import Group, Layout, Source
 from knnpipe.sources.zarr_chunks import BATCH_BYTES, Chunks, Position
 from knnpipe.sources.zarr_codecs import Metadata, codec_name, codecs_of, parse
+from knnpipe.sources.zarr_group import as_xarray_sees, parent_of
 from knnpipe.storage import Readable
+from knnpipe.tiling import Box, index_of
 
 
 class ZarrSource(Source):
@@ -37,10 +39,18 @@ class ZarrSource(Source):
                 "codec, install the package that provides it; otherwise export the array again."
             ) from error
         fill = array.fill_value
-        self._fill = np.zeros((), self.dtype)[()] if fill is None else fill
+        self.fill = np.zeros((), self.dtype)[()] if fill is None else fill
+        self.dimensions, self.attributes = as_xarray_sees(metadata, self.fill, self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ZarrSource, (self.folder, self._metadata)
+
+    def parent(self) -> Group | None:
+        return parent_of(self.folder)
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self._chunks.shape
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -67,22 +77,31 @@ class ZarrSource(Source):
     def read_strip(self, rows: range, columns: range, out: Array) -> None:
         inner = math.prod(self.shape[2:])
         second = range(columns.start // inner, columns.stop // inner)
-        region = [rows, second, *map(range, self.shape[2:])][: len(self.shape)]
-        sizes, target = self._chunks.shape, out.reshape(len(rows), *self.shape[1:])
+        box = (rows, second, *map(range, self.shape[2:]))[: len(self.shape)]
+        whole = out.reshape(len(rows), *self.shape[1:])
+        self._fill_box(box, whole[:, *map(as_slice, box[1:])])
+
+    def read_box(self, box: Box) -> Array:
+        out = np.empty(tuple(map(len, box)), self.dtype)
+        self._fill_box(box, out)
+        return out
+
+    def _fill_box(self, box: Box, target: Array) -> None:
+        sizes = self._chunks.shape
         grid = [
             range(span.start // size, ceil_divide(span.stop, size))
-            for span, size in zip(region, sizes, strict=True)
+            for span, size in zip(box, sizes, strict=True)
         ]
         for position, chunk in self._chunks.read(itertools.product(*grid)):
             to, take = [], []
-            for axis, (span, size, place) in enumerate(zip(region, sizes, position, strict=True)):
-                overlap = range(max(span.start, place * size), min(span.stop, (place + 1) * size))
-                to.append(as_slice(overlap, 0 if axis else rows.start))
-                take.append(as_slice(overlap, place * size))
+            for span, size, place in zip(box, sizes, position, strict=True):
+                start, stop = max(span.start, place * size), min(span.stop, (place + 1) * size)
+                to.append(range(start - span.start, stop - span.start))
+                take.append(range(start - place * size, stop - place * size))
             if chunk is None:
-                target[tuple(to)] = self._fill
+                target[index_of(to)] = self.fill
             else:
-                _copy(target[tuple(to)], chunk[tuple(take)])
+                _copy(target[index_of(to)], chunk[index_of(take)])
             del chunk  # or it would still be held while the next is decoded
 
     def _stamped_files(self) -> Iterator[tuple[Position, str | None]]:
@@ -101,21 +120,10 @@ class ZarrSource(Source):
     def mark(self) -> str | None:
         return self.folder.stamp(self._chunks.metadata_key)
 
-    def first_unwritten(self, least: int) -> range | None:
-        if self.dtype.kind == "f" and np.isnan(self._fill):
-            return None  # such rows are invalid, and are reported as that
-        height, written_to = self._chunks.shape[0], 0
-        for file_row, files in itertools.groupby(self._stamped_files(), lambda file: file[0][0]):
-            present = [file for file, stamp in files if stamp is not None]
-            stripes = {stripe for file in present for stripe in self._chunks.written_stripes(file)}
-            for start in sorted(stripe * height for stripe in stripes):
-                if min(start, len(self)) - written_to >= least:
-                    return range(written_to, min(start, len(self)))
-                written_to = start + height
-            checked_to = min((file_row + 1) * self._chunks.file_shape[0], len(self))
-            if checked_to - written_to >= least:
-                return range(written_to, checked_to)
-        return None
+    def written_chunks(self) -> Array:
+        present = (file for file, stamp in self._stamped_files() if stamp is not None)
+        positions = (chunk for file in present for chunk in self._chunks.written_in(file))
+        return np.fromiter(positions, np.dtype((np.int64, (len(self.shape),))))
 
 
 def _copy(target: Array, values: Array) -> None:

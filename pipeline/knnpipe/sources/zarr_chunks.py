@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+import numpy as np
+
 from knnpipe.arrays import MIB, Array, ceil_divide
 from knnpipe.errors import InputError, StorageError, describe
 from knnpipe.sources.zarr_codecs import (
@@ -53,16 +55,17 @@ class Chunks:
     def files(self) -> Iterator[Position]:
         """Yield the position of every file that the array could have, in row order."""
         others = [range(count) for count in self._file_grid[1:]]
-        for first in range(self._file_grid[0]):
-            yield from itertools.product([first], *others)
+        for first in range(math.prod(self._file_grid[:1])):
+            yield from itertools.product(*[[first]][: len(self._file_grid)], *others)
 
-    def written_stripes(self, file: Position) -> Iterable[int]:
-        """Return the rows of the chunk grid in which a file that exists has a chunk."""
+    def written_in(self, file: Position) -> Iterable[Position]:
+        """Return the chunks that a file which exists has."""
         index = self._shard_index(file) if self._sharding else None
         if index is None:
-            return [file[0] * self._per_file[0]]
-        has_chunk = (index[..., 0] != _NO_CHUNK).reshape(len(index), -1).any(axis=1)
-        return list(map(int, file[0] * self._per_file[0] + has_chunk.nonzero()[0]))
+            return [file]
+        return map(
+            tuple, np.argwhere(index[..., 0] != _NO_CHUNK) + np.multiply(file, self._per_file)
+        )
 
     def read(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Array | None]]:
         """Yield each chunk's values, or None if it is absent."""

@@ -37,6 +37,12 @@ class _StoreFolder(Readable):
     def child(self, key: str) -> "_StoreFolder":
         return _StoreFolder(self.path / key, f"{self.name}/{key}", f"{self.address}/{key}")
 
+    def parent(self) -> "_StoreFolder | None":
+        if not self.path.path:
+            return None
+        above = type(self.path)(self.path.store, self.path.path.rpartition("/")[0])
+        return _StoreFolder(above, above.path or self.name, str(above))
+
     def read_parts(self, parts: Sequence[Part]) -> list[bytes | None]:
         async def read_all() -> list[bytes | None]:
             return await asyncio.gather(*map(self._read, parts))

@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from knnpipe.storage.file import File
 from knnpipe.storage.folder import Folder, Part, Readable
 from knnpipe.storage.local import LocalFolder
 
-__all__ = ["Folder", "LocalFolder", "Part", "Readable", "open_folder"]
+__all__ = ["File", "Folder", "LocalFolder", "Part", "Readable", "open_folder"]
 
 
 def open_folder(

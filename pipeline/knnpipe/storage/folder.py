@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import PurePath
 from typing import Any, NamedTuple, Self
 
@@ -24,6 +25,14 @@ class Readable(ABC):
     @abstractmethod
     def child(self, key: str) -> Self:
         """Return a folder inside this one."""
+
+    @abstractmethod
+    def parent(self) -> Self | None:
+        """Return the folder that this one is in."""
+
+    def file_size(self) -> int | None:
+        """Return the size of the plain file at this address, if there is one. Its key is empty."""
+        return None
 
     @abstractmethod
     def read_parts(self, parts: Sequence[Part]) -> list[bytes | None]:
@@ -61,9 +70,9 @@ class Folder(Readable):
     def exists(self) -> bool:
         """Tell whether anything, folder or file, lies at this address."""
 
-    @abstractmethod
     def is_file(self) -> bool:
         """Tell whether a plain file lies at this address."""
+        return self.file_size() is not None
 
     @abstractmethod
     def entries(self) -> list[str]:
@@ -80,6 +89,10 @@ class Folder(Readable):
     def write(self, key: str, data: bytes) -> None:
         """Write one file."""
         self.write_all({key: data})
+
+    @abstractmethod
+    def drafting(self) -> AbstractContextManager[str]:
+        """Yield a local path. What is written there then becomes the file at this address."""
 
     @abstractmethod
     def remove_files(self, keys: Iterable[str]) -> None:

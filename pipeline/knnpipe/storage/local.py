@@ -28,7 +28,17 @@ class LocalFolder(Folder):
         return LocalFolder(self.address + suffix, self.name + suffix)
 
     def _path(self, key: str) -> str:
-        return f"{self.address}/{key}"
+        return f"{self.address}/{key}" if key else self.address
+
+    def parent(self) -> "LocalFolder":
+        return LocalFolder(os.path.dirname(self.address), os.path.normpath(f"{self.name}/.."))
+
+    def file_size(self) -> int | None:
+        return (
+            os.path.getsize(self.address)
+            if self.exists() and not os.path.isdir(self.address)
+            else None
+        )
 
     def read_parts(self, parts: Sequence[Part]) -> list[bytes | None]:
         return [self._read_part(part) for part in parts]
@@ -65,9 +75,6 @@ class LocalFolder(Folder):
     def exists(self) -> bool:
         return os.path.lexists(self.address)
 
-    def is_file(self) -> bool:
-        return self.exists() and not os.path.isdir(self.address)
-
     def entries(self) -> list[str]:
         try:
             return os.listdir(self.address)
@@ -97,6 +104,16 @@ class LocalFolder(Folder):
                     f"Cannot write in {self.name}: {error.strerror}. Put that right, then run the "
                     "same command again to go on."
                 ) from error
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[str]:
+        draft = Path(f"{self.address}.draft-{uuid.uuid4().hex}")
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield str(draft)
+            draft.replace(self.address)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def remove_files(self, keys: Iterable[str]) -> None:
         for key in keys:

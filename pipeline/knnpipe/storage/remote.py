@@ -1,7 +1,9 @@
 """Folders at URLs, through fsspec."""
 
+import contextlib
 import functools
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -68,8 +70,18 @@ class _AtUrl(Readable):
     def child(self, key: str) -> Self:
         return self.beside(f"/{key}")
 
+    def parent(self) -> Self | None:
+        if "/" not in self.address.rpartition("://")[2]:
+            return None
+        path, name, address = (p.rpartition("/")[0] for p in (self.path, self.name, self.address))
+        return replace(self, path=path, name=name, address=address)
+
     def _path(self, key: str) -> str:
         return f"{self.path}/{key}" if key else self.path
+
+    def file_size(self) -> int | None:
+        info = self._ask_if_there("read", "", self._filesystem.info)
+        return info["size"] if info is not None and info["type"] == "file" else None
 
     def _ask(self, verb: str, key: str, request: Callable[[str], Value]) -> Value:
         action = f"{verb} {self.name}/{key}".rstrip("/")
@@ -175,10 +187,6 @@ class RemoteFolder(_AtUrl, Folder):
     def exists(self) -> bool:
         return self._ask_if_there("read", "", self._filesystem.info) is not None
 
-    def is_file(self) -> bool:
-        info = self._ask_if_there("read", "", self._filesystem.info)
-        return info is not None and info["type"] == "file"
-
     def entries(self) -> list[str]:
         list_names = functools.partial(self._filesystem.ls, detail=False)
         paths = [path.rstrip("/") for path in self._ask_if_there("list", "", list_names) or []]
@@ -198,6 +206,13 @@ class RemoteFolder(_AtUrl, Folder):
             self._ask("write", key, lambda path: pipe(self._make_parent(path), files[key]))
 
         list(self._each(write, files))
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            yield (draft := f"{folder}/draft")
+            put = self._filesystem.put_file
+            self._ask("write", "", lambda path: put(draft, self._make_parent(path)))
 
     def copy_from(self, source: "RemoteFolder", keys: Iterable[str]) -> None:
         """Copy files from another folder of the same storage, without fetching them."""

@@ -11,7 +11,7 @@ from knnpipe.results.saved import Partial, SavedWork
 from knnpipe.run import spans
 from knnpipe.run.finishing import finish
 from knnpipe.run.job import Job
-from knnpipe.run.machine import REMOTE_BYTES, Resources, free_memory
+from knnpipe.run.machine import Resources, free_memory, library_bytes
 from knnpipe.run.plan import make_plan
 from knnpipe.run.resuming import LostWorkError, restore, save
 from knnpipe.run.runner import Context, Task, Workspace
@@ -29,7 +29,7 @@ def worker_resources(dask_worker: Any, cap: int | None, *, is_remote: bool) -> R
     """Return what one of a worker's threads may use."""
     limit = dask_worker.memory_manager.memory_limit
     memory = int(limit * _SHARE_OF_LIMIT) if limit else free_memory(is_program=True)
-    baseline = WORKER_BYTES + REMOTE_BYTES * is_remote
+    baseline = WORKER_BYTES + library_bytes(is_remote=is_remote)
     capped = cap is not None and cap <= memory
     return Resources(
         threads=1,

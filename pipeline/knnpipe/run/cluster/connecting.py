@@ -11,6 +11,7 @@ import cloudpickle
 
 from knnpipe.arrays import MIB
 from knnpipe.errors import InputError, RunError, describe
+from knnpipe.extras import needing
 from knnpipe.options import Options
 from knnpipe.run.job import Job
 from knnpipe.run.runner import Runner
@@ -26,13 +27,9 @@ log = logging.getLogger(__name__)
 def cluster_runner(job: Job, options: Options) -> Iterator[Runner | None]:
     """Yield a runner on the named scheduler or the current client, or None to run locally."""
     is_named = bool(options.scheduler or options.scheduler_file)
-    try:
+    with needing("cluster", "A cluster"):
         from knnpipe.run.cluster.pool import Pool
         from knnpipe.run.cluster.runner import ClusterRunner
-    except ImportError as error:
-        raise InputError(
-            f'A cluster needs distributed ({describe(error)}). Install "knnpipe[cluster]".'
-        ) from error
     client = None if is_named or options.workers else _current_client()
     sources = job.sources.values() if is_named or client else []
     if held := next((source.name for source in sources if not _can_travel(source)), None):
