@@ -6,14 +6,26 @@ BIN := $(VENV)/bin
 KNNPIPE ?= $(BIN)/knnpipe
 INSTALLED := $(if $(filter $(BIN)/knnpipe,$(KNNPIPE)),$(VENV)/has-all)
 
-.PHONY: help demo predict run-predict test lint bench clean
+.PHONY: help demo fashion-mnist predict run-predict test lint bench clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 10
+	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 15
 
 demo: $(INSTALLED) ## Make example data and classify it
 	$(KNNPIPE) make-data --config configs/example-data.toml
 	$(KNNPIPE) predict --config configs/predict.toml
+
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+
+fashion-mnist: $(INSTALLED) ## From the IDX files to the accuracy: [FASHION_MNIST=folder]
+	for part in train t10k; do \
+		$(KNNPIPE) convert $(call quoted,$(FASHION_MNIST))/$$part-images-idx3-ubyte.gz --overwrite \
+			--labels $(call quoted,$(FASHION_MNIST))/$$part-labels-idx1-ubyte.gz \
+			--out build/fashion-mnist/$$part.zarr || { \
+			echo "Install Debian's dataset-fashion-mnist, or name its folder as FASHION_MNIST." >&2; exit 2; }; \
+	done
+	$(KNNPIPE) predict --train build/fashion-mnist/train.zarr --test build/fashion-mnist/t10k.zarr \
+		--out build/fashion-mnist/pred.zarr -k 5 --overwrite
 
 quoted = '$(subst ','\'',$(1))'
 option = $(if $(2),$(1) $(call quoted,$(2)))

@@ -273,7 +273,17 @@ def memory(data, names=LAYOUTS):
             np.save(few, _source(layout, path).read(range(64)))
             words = ["neighbors", "--train", source, "--test", few]
         if isinstance(layout, Raster):
-            words = ["neighbors", "--train", few, "--test", source, "--feature-dim", "band", "-k", 1]
+            words = [
+                "neighbors",
+                "--train",
+                few,
+                "--test",
+                source,
+                "--feature-dim",
+                "band",
+                "-k",
+                1,
+            ]
         flags = "--out", path.with_name("out.zarr"), "--memory", CAP, "--quiet"
         usage = measure(*KNNPIPE, *words, *flags)
         yield f"| {name} | {usage.mebibytes:.0f} MiB | {usage.seconds:.0f} s |"

@@ -8,12 +8,17 @@ import subprocess
 import time
 from pathlib import Path
 
+import anndata
 import dask.array
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
+import xarray
 import zarr
 from distributed import Client, get_task_stream
 
+import formats
 import knnpipe
 import oracle
 from helpers import (
@@ -66,6 +71,29 @@ def test_the_same_files_as_on_local_threads(cluster, long_job, flag):
     summary_of(*long_job.command, flag, cluster.address if flag == "--scheduler" else cluster.file)
     assert snapshot("pred.zarr") == long_job.expected
     assert os.listdir() == ["pred.zarr"]
+
+
+@pytest.mark.parametrize("layout", ["npy-glob", "parquet-folder", "hdf5-chunked", "fvecs"])
+def test_files_are_read_by_the_workers(cluster, in_tmp_path, layout):
+    train, test = formats.whole_numbers(300), formats.whole_numbers(20, seed=1)
+    found = knnpipe.neighbors(formats.WRITERS[layout](train), test, scheduler=cluster.address)
+    oracle.assert_neighbors(found, train, test, 5)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_sparse_atlas_against_a_packed_cube_gives_the_same_files(cluster, in_tmp_path):
+    obs = pd.DataFrame({"kind": pd.Categorical(["a", "b", None] * 30)}, list(map(str, range(90))))
+    anndata.AnnData(scipy.sparse.csr_matrix(normal(90, 3)), obs).write_h5ad("atlas.h5ad")
+    cube = normal(3 * 310, 290).reshape(3, 310, 290)
+    packing = {"dtype": "int16", "scale_factor": 0.1, "_FillValue": 0, "chunks": (1, 256, 256)}
+    scene = xarray.Dataset({"v": (("band", "y", "x"), cube)}, {"x": np.arange(290)})
+    scene.to_zarr("scene.zarr", encoding={"v": packing})
+    options = {"labels": "atlas.h5ad/obs/kind", "feature_dim": "band"}
+    knnpipe.predict("atlas.h5ad", "scene.zarr", out="here.zarr", workers=2, **options)
+    knnpipe.predict(
+        "atlas.h5ad", "scene.zarr", out="there.zarr", scheduler=cluster.address, **options
+    )
+    assert snapshot("there.zarr") == snapshot("here.zarr")
 
 
 @pytest.mark.parametrize("out", [None, "pred.zarr"])

@@ -48,6 +48,12 @@ def test_make_demo_and_the_example_configs(tmp_path, monkeypatch):
         shell(config.read_text().splitlines()[0].removeprefix("# "))
 
 
+@pytest.mark.skipif(not Path("/usr/share/datasets/fashion-mnist").exists(), reason="no data set")
+def test_make_fashion_mnist(tmp_path):
+    command = ["make", "-f", ROOT / "Makefile", "fashion-mnist", f"KNNPIPE={KNNPIPE}"]
+    assert "Accuracy: 0.8554" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -65,4 +71,5 @@ def test_the_readme_lists_every_page():
 def test_every_flag_is_documented():
     reference = (ROOT / "docs/commands.md").read_text()
     flags = {flag.opts[0] for command in cli.commands.values() for flag in command.params}
+    flags.remove("inputs")  # an argument
     assert {flag for flag in flags if not re.search(f"`{flag}[ `]", reference)} == set()

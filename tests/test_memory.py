@@ -10,6 +10,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import formats
 from helpers import KNNPIPE, normal, run
 from knnpipe import InputError
 from knnpipe.arrays import MIB
@@ -90,6 +91,20 @@ def test_the_other_commands_stay_under_the_cap(tmp_path, monkeypatch, flags):
     small, large = tiled(tmp_path / "a", 1500), tiled(tmp_path / "b", 50_000)
     command = flags.format(small=small, large=large, out=tmp_path / "out").split()
     assert peak_mebibytes(*command, "--memory", "400MiB", "--workers", 4, "--quiet") <= 400
+
+
+@on_linux
+@pytest.mark.parametrize("layout", ["npy", "parquet", "h5"])
+def test_files_larger_than_what_the_cap_leaves(in_tmp_path, layout):
+    rows = np.resize(normal(20_000, 128), (700_000, 128))
+    if layout == "parquet":  # as one row group
+        source = formats.parquet({"e": formats.list_column(rows)}, rows=None, use_dictionary=False)
+    else:
+        source = formats.npy(rows) if layout == "npy" else formats.hdf5(rows, chunks=True)
+    np.save("few.npy", rows[:20])
+    for command in ("neighbors", "--test", "few.npy", "--train"), ("convert",):
+        flags = source, "--out", command[0], "--memory", "400MiB", "--workers", 4, "--quiet"
+        assert peak_mebibytes(*command, *flags) <= 400
 
 
 @on_linux

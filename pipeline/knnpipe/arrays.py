@@ -1,7 +1,7 @@
 """Small helpers for arrays and ranges of rows, which every layer shares."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+CACHED_BYTES = 256 * KIB
 
 
 def ceil_divide(count: int, size: int) -> int:
@@ -50,6 +51,26 @@ def joined(parts: Sequence[Array]) -> Array:
     is_masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
     whole: Array = (np.ma.concatenate if is_masked else np.concatenate)(parts)
     return whole
+
+
+def transpose_into(target: Array, values: Array) -> None:
+    """Copy values that lie in another order, in slabs that stay in cache."""
+    step = max(1, len(target) * CACHED_BYTES // max(1, target.nbytes))
+    for start in range(0, len(target), step):
+        if step == 1 and target.ndim > 2:
+            transpose_into(target[start], values[start])
+        else:
+            target[start : start + step] = values[start : start + step]
+
+
+def rows_from(columns: Iterable[Array], shape: tuple[int, int], dtype: npt.DTypeLike) -> Array:
+    """Put columns side by side. Each item is one, or a stack of several."""
+    # A spare cache line after each, or a row's values could all fall in one set of the cache.
+    spaced, done = np.empty((shape[1], (shape[0] | 63) + 17), dtype)[:, : shape[0]], 0
+    for stack in map(np.atleast_2d, columns):
+        spaced[done : (done := done + len(stack))] = stack
+    transpose_into(rows := np.empty(shape, dtype), spaced.T)
+    return rows
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -3,7 +3,7 @@
 Its modules, in the order in which a run meets them:
 
     execute    the steps of a run
-    opening    from options to a job, which has columns of labels and perhaps splits
+    opening    from options to a job, which has columns of labels, axes and perhaps splits
     plan       pure arithmetic on the job's shape and the machine; reading does it for reads
     preparing  the classes, the scaler, and the work of earlier runs
     delivery   doing the work, and handing over the result
@@ -13,4 +13,6 @@ Its modules, in the order in which a run meets them:
     finishing  its votes and writes; labelling looks up the labels
     matrix     the full distance matrix, in place of those two
     summary    what the run reports
+
+`convert` is converting, copying and exporting; `make-data` is example_data.
 """

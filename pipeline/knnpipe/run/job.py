@@ -19,6 +19,7 @@ from knnpipe.search.heaps import NO_ROW
 from knnpipe.search.metrics import METRICS, Metric
 from knnpipe.search.scaling import Scaler
 from knnpipe.sources.features import float_dtype
+from knnpipe.sources.lookup import lookup_bytes
 from knnpipe.sources.source import Layout, Source
 from knnpipe.storage import Readable
 from knnpipe.tally import Tally
@@ -144,7 +145,7 @@ class Job:
             tiling=self.axes.tiling,
             held_bytes=sum(source.layout.held_bytes for source in self.sources.values())
             + sum(column.class_bytes for column in columns)
-            + sum(4 * source.layout.stripe_rows * source.layout.row_bytes for source in by_block)
+            + sum(map(lookup_bytes, by_block))
             + (self.splits.memory if self.splits else 0)
             + 96 * self.test.width * settings.standardize,
         )

@@ -1,12 +1,13 @@
 """The encodings of AnnData, which are the same in Zarr and in .h5ad files."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.errors import InputError
-from knnpipe.sources.lookup import RowLookup
+from knnpipe.sources.lookup import RowLookup, lookup_bytes
 from knnpipe.sources.source import Composite, Group, Layout, Node, Source, reading_as
 
 
@@ -77,12 +78,16 @@ class _Categorical(_Encoded):
     def __init__(self, node: Node, codes: Source, categories: Source) -> None:
         super().__init__(node, codes, categories)
         self.dtype = np.dtype(object) if categories.is_text else categories.dtype
-        self._table = RowLookup(categories)
+
+    @functools.cached_property
+    def _names(self) -> Array:
+        """The categories, and a last one that the code −1 takes."""
+        return np.append(self.parts[1].read_all().astype(self.dtype), np.zeros(1, self.dtype))
 
     @property
     def layout(self) -> Layout:
         codes, names = (part.layout for part in self.parts)
-        held = (names.rows + 2 * names.stripe_rows) * names.row_bytes + names.decode_bytes
+        held = 2 * names.rows * names.row_bytes + names.decode_bytes
         return replace(codes, itemsize=8, copy_bytes=codes.row_bytes + 10, held_bytes=held)
 
     def read(self, rows: range) -> Array:
@@ -92,10 +97,7 @@ class _Categorical(_Encoded):
                 f"{self.row_name(rows[row])} has the code {codes[row, 0]}, but there are {count} "
                 "categories. Export it again."
             )
-        names = (
-            self._table(range(count)).astype(self.dtype)[:, 0] if count else np.zeros(1, self.dtype)
-        )
-        return np.ma.array(names[codes], mask=codes < 0)
+        return np.ma.array(self._names[codes], mask=codes < 0)
 
 
 class _Nullable(_Encoded):
@@ -138,7 +140,7 @@ class _Csr(_Encoded):
             *(len(self), self.width, self.itemsize, 1, self.width),
             decode_bytes=max(part.decode_bytes for part in parts),
             copy_bytes=self.width * (parts[0].itemsize + parts[1].itemsize + 4),  # if it is full
-            held_bytes=sum(3 * part.stripe_rows * part.row_bytes for part in parts),
+            held_bytes=sum(map(lookup_bytes, self.parts)),
         )
 
     def read(self, rows: range) -> Array:

@@ -7,11 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from knnpipe.arrays import Array, as_slice, cut
+from knnpipe.arrays import Array, rows_from
 from knnpipe.errors import InputError
 from knnpipe.sources.features import exact_floats
-
-_CACHED_BYTES = 1 << 18
 
 
 def is_list(kind: Any) -> bool:
@@ -76,8 +74,5 @@ def side_by_side(parts: Sequence[Array], dtype: np.dtype[Any], name: str) -> Arr
     """Join (rows, width) parts as floats."""
     if len(parts) == 1:
         return parts[0]
-    columns = np.concatenate([exact_floats(part, dtype, name).T for part in parts])
-    rows = np.empty(columns.shape[::-1], dtype)
-    for part in cut(range(len(rows)), max(16, _CACHED_BYTES // (len(columns) * dtype.itemsize))):
-        rows[as_slice(part)] = columns[:, as_slice(part)].T
-    return rows
+    shape = len(parts[0]), sum(part.shape[1] for part in parts)
+    return rows_from((exact_floats(part, dtype, name).T for part in parts), shape, dtype)

@@ -5,17 +5,19 @@ They are read, never mapped: mapped pages would count as memory, and a file cut 
 
 import io
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from knnpipe.arrays import KIB, Array, native
+from knnpipe.arrays import CACHED_BYTES, KIB, Array, as_slice, cut, native, rows_from
 from knnpipe.errors import InputError
 from knnpipe.sources.source import InFile, Layout, Source, reading_as
 from knnpipe.storage import File
 
 _NPY_HEADER_BYTES = 16 * KIB  # NumPy itself refuses a longer one
 _RUN_BYTES = 16 * KIB  # a shorter read takes longer to ask for than to copy
+_RUNS_AT_ONCE = 16
 _PREFIX = np.dtype("<i4")
 
 
@@ -60,9 +62,12 @@ class _Columns(_Rows):
     def read(self, rows: range) -> Array:
         size = self._stored.itemsize
         starts = range(self._offset + rows.start * size, self.file.size, len(self) * size)
-        runs = self.file.read_spans([range(start, start + len(rows) * size) for start in starts])
-        values = np.frombuffer(b"".join(runs), self._stored)
-        return values.reshape(*self.shape[:0:-1], len(rows)).T.reshape(len(rows), self.width)
+        spans = [range(start, start + len(rows) * size) for start in starts]
+        spans = [spans[n] for n in np.arange(self.width).reshape(self.shape[:0:-1]).T.flat]
+        batches = (spans[as_slice(part)] for part in cut(range(self.width), _RUNS_AT_ONCE))
+        runs = (run for batch in batches for run in self.file.read_spans(batch))
+        columns = (np.frombuffer(run, self._stored) for run in runs)
+        return rows_from(columns, (len(rows), self.width), self.dtype)
 
 
 class _Vectors(_Rows):
@@ -70,15 +75,23 @@ class _Vectors(_Rows):
 
     prefix_bytes = _PREFIX.itemsize
 
+    @property
+    def layout(self) -> Layout:
+        return replace(super().layout, copy_bytes=self._stride)
+
     def read(self, rows: range) -> Array:
         record = np.dtype([("width", _PREFIX), ("values", self._stored, (self.width,))])
-        records = np.frombuffer(self._bytes_of(rows), record)
-        for row in np.flatnonzero(records["width"] != self.width)[:1]:
-            raise InputError(
-                f"{self.row_name(rows[row])} has {records['width'][row]:,} values, but the first "
-                f"has {self.width:,}. Give rows of one width."
-            )
-        return records["values"]
+        out = np.empty((len(rows), self.width), self.dtype)
+        step = len(rows) if self.file.place.is_remote else CACHED_BYTES // self._stride
+        for part in cut(rows, max(1, step)):
+            records = np.frombuffer(self._bytes_of(part), record)
+            for row in np.flatnonzero(records["width"] != self.width)[:1]:
+                raise InputError(
+                    f"{self.row_name(part[row])} has {records['width'][row]:,} values, but the "
+                    f"first has {self.width:,}. Give rows of one width."
+                )
+            out[as_slice(part, rows.start)] = records["values"]
+        return out
 
 
 def open_npy(file: File) -> Source:

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from knnpipe.arrays import MIB, Array, as_slice, ceil_divide, round_up
+from knnpipe.arrays import MIB, Array, as_slice, ceil_divide, round_up, transpose_into
 from knnpipe.sources.features import exact_floats, float_dtype
 from knnpipe.sources.source import Composite, Layout, Source
 from knnpipe.tiling import Box, Tiling
 
-_CACHED_BYTES = 1 << 18
 _BATCH_BYTES = 4 * MIB
 
 
@@ -101,7 +100,7 @@ class Cube(Composite):
                 values = variable.read(patch.box, range(own.start - first, own.stop - first))
                 if self.dtype.kind == "f":
                     values = exact_floats(values, self.dtype, variable.source.name)
-                _transpose(patch.of(whole, lines.start)[..., as_slice(own)], values)
+                transpose_into(patch.of(whole, lines.start)[..., as_slice(own)], values)
         if whole is not out:
             out[:, as_slice(columns)] = whole[as_slice(rows, lines.start), as_slice(columns)]
 
@@ -132,13 +131,3 @@ class Cube(Composite):
             return None
         corner = np.multiply(np.unravel_index(absent, grid), chunks)
         return f"The samples from {self._place_name(corner)}"
-
-
-def _transpose(target: Array, values: Array) -> None:
-    """Copy in slabs that stay in cache, since the columns seldom lie side by side."""
-    step = max(1, len(target) * _CACHED_BYTES // max(1, target.nbytes))
-    for start in range(0, len(target), step):
-        if step == 1 and target.ndim > 2:
-            _transpose(target[start], values[start])
-        else:
-            target[start : start + step] = values[start : start + step]

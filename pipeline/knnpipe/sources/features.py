@@ -54,6 +54,8 @@ def float_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
 
 def exact_floats(values: Array, dtype: np.dtype[Any], name: str, *, copy: bool = False) -> Array:
     """Convert numbers to floats, with NaN for any that are masked, and refuse to round one."""
+    if values.dtype == dtype and type(values) is np.ndarray and not copy:
+        return values
     is_long = values.dtype.kind in "iu" and values.itemsize == 8
     for value in (values.min(), values.max()) if is_long and np.ma.count(values) else ():
         if abs(int(value)) > LARGEST_INTEGER:

@@ -19,6 +19,7 @@ from knnpipe.storage import File
 from knnpipe.tiling import Box, index_of
 
 _CACHE_BYTES = 2 * MIB
+_READ_BYTES = 12 * MIB  # enough to repay opening the file
 _PLUMBING = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4", "_NC")
 _NO_VARIABLE = b"This is a netCDF dimension but not a netCDF variable"
 
@@ -87,6 +88,11 @@ class _Array(InFile):
         super().__init__(file, path)
         self._path, self.shape, self.dtype = path, array.shape, native(np.dtype(array.dtype.str))
         self.attributes, self.fill, self._chunks = _attributes(array), array.fillvalue, array.chunks
+        is_plain = self.dtype.kind in "iuf" and array.id.get_type() == h5py.h5t.py_create(
+            array.dtype
+        )
+        self._offset = array.id.get_offset() if is_plain and array.id.get_storage_size() else None
+        self._stored = np.dtype(array.dtype.str)
         scales = [axis[0].name if len(axis) else axis.label for axis in array.dims]
         if array.is_scale and array.ndim == 1:
             scales = [path]
@@ -102,10 +108,18 @@ class _Array(InFile):
     @property
     def layout(self) -> Layout:
         decode = 3 * math.prod(self.chunks) * self.itemsize + 2 * _CACHE_BYTES
-        return Layout(len(self), self.width, self.itemsize, self.chunks[0], self.width, decode)
+        stripe = self.chunks[0]
+        if self._offset is None:
+            stripe *= max(1, _READ_BYTES // max(1, stripe * self.width * self.itemsize))
+        return Layout(len(self), self.width, self.itemsize, stripe, self.width, decode)
 
     def read(self, rows: range) -> Array:
-        return self.read_box((rows,)).reshape(len(rows), self.width)
+        if self._offset is None:
+            return self.read_box((rows,)).reshape(len(rows), self.width)
+        # Values that lie in one run need no library, and so not its lock on all threads.
+        start, size = self._offset, self.layout.row_bytes
+        [data] = self.file.read_spans([range(start + rows.start * size, start + rows.stop * size)])
+        return np.frombuffer(data, self._stored).reshape(len(rows), self.width)
 
     def read_box(self, box: Box) -> Array:
         with _opened(self.file) as root:

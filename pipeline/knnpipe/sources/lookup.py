@@ -7,8 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from knnpipe.arrays import Array, as_slice, cut, joined
+from knnpipe.arrays import MIB, Array, as_slice, ceil_divide, cut, joined, round_up
 from knnpipe.sources.source import Source
+
+_LEAST_BYTES = 2 * MIB  # read at a go, to repay opening a file
+
+
+def _kept_rows(source: Source) -> int:
+    layout = source.layout
+    return round_up(ceil_divide(_LEAST_BYTES, max(1, layout.row_bytes)), layout.stripe_rows)
+
+
+def lookup_bytes(source: Source) -> int:
+    """Return the memory that looking rows up holds, as it reads and converts more."""
+    rows = 0 if source.layout.in_memory else min(_kept_rows(source), len(source))
+    return 4 * rows * source.layout.row_bytes
 
 
 class RowLookup:
@@ -26,8 +39,8 @@ class RowLookup:
 
     def __call__(self, rows: range) -> Array:
         """Return the values of some rows."""
-        size, parts = self._source.layout.stripe_rows, []
-        if not rows or 4 * size <= len(rows):
+        size, parts = _kept_rows(self._source), []
+        if not rows or size <= len(rows) or self._source.layout.in_memory:
             return self._convert(self._source.read(rows))
         for part in cut(rows, size):
             start = part.start - part.start % size

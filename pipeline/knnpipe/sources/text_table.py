@@ -86,7 +86,11 @@ class TextTable(Table):
             block_size=self.block_bytes,
             use_threads=False,  # or its errors would not name the row
         )
-        cutting = pyarrow.csv.ParseOptions(delimiter=self._dialect.delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank)
+        cutting = pyarrow.csv.ParseOptions(
+            delimiter=self._dialect.delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=_skip_if_blank,
+        )
         converting = pyarrow.csv.ConvertOptions(
             column_types={str(place): kind for place, kind in types.items()},
             include_columns=list(map(str, types)),
