@@ -37,7 +37,8 @@ def too_wide():
 CASES = {
     "missing path": (None, ["--train", "trian.zarr"], ["trian.zarr does not exist", "--train"]),
     "no such array": (None, ["--labels", "train.zarr/z"], ["train.zarr/z", "--labels"]),
-    "not Zarr": (file("notes.txt", b"x"), ["--test", "notes.txt"], ["notes.txt is not a Zarr"]),
+    "not Zarr": (Path("notes").mkdir, ["--test", "notes"], ["notes is not a Zarr"]),
+    "no format": (file("notes.md", b"x"), ["--test", "notes.md"], ["notes.md is a file of no"]),
     "group without X": (
         lambda: Path("train.zarr/X").rename("train.zarr/pca"),
         [],

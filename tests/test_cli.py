@@ -82,7 +82,7 @@ def test_each_command_has_a_function_with_the_same_options(command):
     flags = {flag.name: flag for flag in cli.commands[command].params}
     assert set(option_names(function)) == set(flags) - {"json"}
     for name, parameter in inspect.signature(function).parameters.items():
-        if name in flags and not flags[name].is_flag and parameter.default is not None:
+        if name in flags and parameter.default is not None and not flags[name].is_flag:
             assert parameter.default == checked(name, flags[name].default)
     with pytest.raises(TypeError, match="colour"):
         function(colour=1)

@@ -17,6 +17,7 @@ import formats
 import knnpipe
 from formats import WRITERS, assert_neighbors, list_column, npy, parquet, whole_numbers
 from helpers import snapshot
+from knnpipe.run import reading
 from knnpipe.sources import streamed
 from knnpipe.sources.datasets import Dataset
 from knnpipe.sources.opening import open_nodes
@@ -204,6 +205,15 @@ def test_null_features_make_a_row_invalid(kind):
     parquet({"e": pa.array([None, [1] * 8, [1] * 7 + [None], [2] * 8], pa.list_(kind))})
     found = knnpipe.neighbors(ROWS, "rows.parquet")
     assert found.valid.tolist() == [False, True, False, True]
+
+
+def test_a_wide_table_is_read_in_strips(small_pieces, monkeypatch):
+    monkeypatch.setattr(reading, "_STRIP_BYTES", 1000)
+    rows = whole_numbers(300, 33)
+    source = parquet(
+        {f"c{n}": column.astype("f4" if n % 2 else "i2") for n, column in enumerate(rows.T)}
+    )
+    assert_neighbors(knnpipe.neighbors(source, rows[:9], workers=2), rows, rows[:9], 5)
 
 
 def test_long_integers_are_not_rounded_beside_floats():

@@ -60,7 +60,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(tmp_path, layout):
     path = write_group(tmp_path / "rows.zarr", ROWS, **LAYOUTS[layout])
-    [source] = open_nodes(str(path), "train", {})
+    [source] = open_nodes(f"{path}/X", "train", {})
     for rows in (range(330), range(99, 101), range(329, 330)):
         assert (source.read(rows) == ROWS[rows.start : rows.stop]).all()
     oracle.assert_neighbors(knnpipe.neighbors(path, path, k=3), ROWS, ROWS, 3)

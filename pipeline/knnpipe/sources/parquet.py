@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.parquet as pq
 
-from knnpipe.arrays import KIB, MIB, Array
+from knnpipe.arrays import KIB, MIB, Array, as_slice, cut
 from knnpipe.errors import InputError
 from knnpipe.sources import arrow
-from knnpipe.sources.features import float_dtype
-from knnpipe.sources.source import Source, Table, listed, reading_as
+from knnpipe.sources.features import exact_floats, float_dtype
+from knnpipe.sources.source import Composite, Layout, Source, Table, listed, reading_as
 from knnpipe.sources.streamed import BATCH_BYTES, Streamed
 from knnpipe.storage import File
 
 _BUFFER_BYTES = 64 * KIB
+_STRIP_COLUMNS = 16
 # A page and a dictionary, each as stored and as decoded. The footer does not give their size.
 _PAGES_BYTES, _DUCKDB_PAGES_BYTES = 3 * MIB, 300 * MIB
 
@@ -77,7 +79,10 @@ class ParquetTable(Table):
         if len(columns) > 1 and (text := [c.key for c in columns if c.dtype.hasobject]):
             raise InputError(f"Column {text[0]} of {self.name} holds text. Leave it out.")
         starts = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
-        return _Columns(self._file, columns, starts)
+        if len(columns) <= _STRIP_COLUMNS or any(column.is_list for column in columns):
+            return _Columns(self._file, columns, starts)
+        strips = (columns[as_slice(part)] for part in cut(range(len(columns)), _STRIP_COLUMNS))
+        return _Wide([_Columns(self._file, strip, starts) for strip in strips], starts)
 
     def _column(self, parquet: Any, groups: list[Any], key: str, leaf: int) -> _Column:
         if len(self._schema.get_all_field_indices(key)) > 1:
@@ -137,3 +142,34 @@ class _Columns(Streamed):
             for c in self._columns
         ]
         return arrow.side_by_side(parts, self.dtype, self.name)
+
+
+class _Wide(Composite):
+    """Too many columns to hold the pages of all. So a row group is a stripe, read strip by strip."""
+
+    def __init__(self, strips: list[_Columns], starts: list[int]) -> None:
+        super().__init__(strips[0].file.name, strips)
+        self._strips, self._group_rows = strips, int(np.diff(starts).max(initial=1))
+        self.shape = (starts[-1], sum(strip.width for strip in strips))
+        self.dtype = float_dtype(*(strip.dtype for strip in strips))
+        self.column_names = tuple(name for strip in strips for name in strip.column_names or ())
+
+    @property
+    def layout(self) -> Layout:
+        decode = max(strip.layout.held_bytes for strip in self._strips)
+        return Layout(
+            len(self), self.width, self.itemsize, self._group_rows, _STRIP_COLUMNS, decode
+        )
+
+    def read(self, rows: range) -> Array:
+        self.read_strip(
+            rows, range(self.width), out := np.empty((len(rows), self.width), self.dtype)
+        )
+        return out
+
+    def read_strip(self, rows: range, columns: range, out: Array) -> None:
+        for part in cut(columns, _STRIP_COLUMNS):
+            strip = copy.deepcopy(self._strips[part.start // _STRIP_COLUMNS])  # with a new cursor
+            for batch in cut(rows, strip.batch_rows):
+                values = exact_floats(strip.read(batch), self.dtype, self.name)
+                out[as_slice(batch, rows.start), as_slice(part)] = values

@@ -5,11 +5,10 @@ import io
 import os
 from typing import Any, BinaryIO
 
-from knnpipe.arrays import KIB
 from knnpipe.errors import InputError
 from knnpipe.storage.folder import Part, Readable
 
-_BLOCK_BYTES = 64 * KIB
+_BLOCK_BYTES = 1 << 16
 
 
 class File:
