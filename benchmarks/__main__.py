@@ -15,6 +15,7 @@ from benchmarks.processes import best_environment
 
 DOCS = Path(__file__).parent.parent / "docs"
 SECTIONS = {
+    "avx2": in_memory.held_to_avx2,
     "metrics": commands.metrics,
     "commands": commands.others,
     "ladder": ladder.report,
@@ -60,11 +61,14 @@ def main(only, data, record):
     """Run all the benchmarks, or ONLY some sections or in-memory cases."""
     if os.environ != (best := best_environment()):  # BLAS has read its settings by now
         os.execve(sys.executable, sys.orig_argv, best)
+    os.environ["BENCH_DATA"] = data
     only = only or ["in-memory", *SECTIONS]
     show("machine", machine(), record=record)
     cases = [case for case in CASES if case in only or "in-memory" in only]
     if cases:
-        show("in-memory", in_memory.report(cases), record=record and "in-memory" in only)
+        is_whole = record and "in-memory" in only
+        picture = DOCS / "performance.svg" if is_whole else None
+        show("in-memory", in_memory.report(cases, picture), record=is_whole)
     for section, run in SECTIONS.items():
         if section in only:
             show(section, run(data), record=record)

@@ -9,7 +9,6 @@ import sys
 import time
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_info
 
 from benchmarks.cases import CASES
@@ -20,7 +19,12 @@ CHECKED_ROWS = 200
 def knnpipe_search():
     import knnpipe
 
-    return lambda train, test, k: knnpipe.neighbors(train, test, k=k).indices
+    def search(train, test, k):
+        result = knnpipe.neighbors(train, test, k=k)
+        search.screen = result.summary["screen"]
+        return result.indices
+
+    return search
 
 
 def faiss_search():
@@ -64,12 +68,8 @@ TOOLS = {
 }
 
 
-def share_right(train, test, k, indices):
-    """Return the share of sampled test rows whose set of neighbours is the float64 oracle's."""
-    sample = np.linspace(0, len(test) - 1, min(CHECKED_ROWS, len(test))).astype(int)
-    distances = cdist(test[sample], train)
-    kth = np.partition(distances, k - 1, axis=1)[:, k - 1]
-    return float(np.mean(np.take_along_axis(distances, indices[sample], 1).max(axis=1) <= kth))
+def checked_rows(count):
+    return np.linspace(0, count - 1, min(CHECKED_ROWS, count)).astype(int)
 
 
 def serve(tool, case):
@@ -79,7 +79,8 @@ def serve(tool, case):
         indices = search(train, test, case.k)
         answer = {"seconds": time.perf_counter() - started}
         if request.strip() == "check":
-            answer["right"] = share_right(train, test, case.k, indices)
+            answer["indices"] = indices.reshape(len(test), -1)[checked_rows(len(test))].tolist()
+            answer["screen"] = getattr(search, "screen", None)
             answer["blas"] = sorted(
                 f"OpenBLAS {pool['version']} ({pool['architecture']})"
                 for pool in threadpool_info()

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import knnpipe
 from helpers import normal, snapshot, summary_of, write_group
 from knnpipe.run import plan, shape
-from knnpipe.search import band
+from knnpipe.search import choosing
 from knnpipe.search.metrics import Metric
 from servers import s3_options, s3_server
 
@@ -24,12 +24,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=band.SCREENS[:2], ids=lambda screen: screen.name)
+@pytest.fixture(params=choosing.SCREENS, ids=lambda screen: screen.name)
 def screen(request, monkeypatch):
-    """Run a test once with each screen as the only one for the metrics that have a product."""
+    """Run a test once with each screen as the only one, for the metrics that it supports."""
     if not request.param.supports(Metric(1)):
         pytest.skip(f"this CPU cannot run the {request.param.name} screen")
-    monkeypatch.setattr(band, "SCREENS", (request.param, *band.SCREENS[2:]))
+    usual = choosing.screens_for
+    monkeypatch.setattr(
+        choosing,
+        "screens_for",
+        lambda m: [request.param] if request.param.supports(m) else usual(m),
+    )
     return request.param
 
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 import knnpipe
 import oracle
 from helpers import normal, smallest_cap
-from knnpipe.search.int8_screen import MAX_WIDTH
 from knnpipe.search.metrics import METRICS
 
 ROWS = 3100
@@ -98,7 +97,7 @@ def test_k_equal_to_the_train_rows(screen, rows):
     oracle.assert_neighbors(knnpipe.neighbors(train, test, k=rows), train, test, rows)
 
 
-@pytest.mark.parametrize("width", [MAX_WIDTH, MAX_WIDTH + 1])
+@pytest.mark.parametrize("width", [2**17 - 1, 2**17])
 def test_widths_where_integer_products_would_overflow(width):
     signs = np.float32([1, -1, 0] * 24)[:, None]
     train = np.tile(signs * np.linspace(2, 1, 72, dtype=np.float32)[:, None], width)

@@ -9,6 +9,8 @@ import knnpipe
 import oracle
 from helpers import normal, open_result, summary_of, write_group
 from knnpipe.search import band as bands
+from knnpipe.search.choosing import screens_for
+from knnpipe.search.rescore import RESCORED
 from knnpipe.search.heaps import Heaps
 from knnpipe.search.metrics import METRICS, Metric
 from knnpipe.search.rows import rows_for
@@ -57,26 +59,27 @@ def test_a_pair_exactly_at_the_kth_distance_survives(
 
 
 @pytest.mark.parametrize("name", METRICS)
-def test_screens_rule_out_nearly_everything(screen, name):
+def test_screens_rule_out_nearly_everything(screen, name, monkeypatch):
     metric, offset = METRICS[name](64), 0 if name == "dot" else 1000
     train, test = normal(20_000, 64) + offset, normal(200, 64, seed=1) + offset
     band = band_of(metric, test, Heaps.empty(len(test), 5))
+    rescored = []
+    monkeypatch.setattr(band.chooser, "observe", lambda *seen: rescored.append(seen[-1][RESCORED]))
     band.scan(rows_for(metric, train, 0))
-    [waste] = band._waste.values()
-    assert waste < 0.003
+    assert 5 * len(test) <= sum(rescored) < 0.006 * len(test) * len(train)
 
 
-def test_the_float_screen_takes_over_where_bytes_are_too_coarse():
-    rows = normal(40_000, 64)
-    rows[:, 0] += np.random.default_rng(0).choice([-300, 300], len(rows))
+def test_another_screen_takes_over_where_bytes_are_too_coarse():
+    rows = normal(80_000, 64)
+    rows[:, 0] += np.random.default_rng(0).choice([-3000, 3000], len(rows))
     result = knnpipe.neighbors(rows[300:], rows[:300], k=5)
     oracle.assert_neighbors(result, rows[300:], rows[:300], 5)
-    assert result.summary["screen"] == "float32"
+    assert result.summary["screen"] in ("float32", "tree")
 
 
 def test_ordinary_data_keeps_the_cheapest_screen():
     result = knnpipe.neighbors(normal(40_000, 64), normal(300, 64, seed=1), k=5)
-    assert result.summary["screen"] == bands.screens_for(Metric(64))[0].name
+    assert result.summary["screen"] == screens_for(Metric(64))[0].name
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

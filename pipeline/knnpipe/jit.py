@@ -20,12 +20,12 @@ from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
-from numba.core import serialize
+from numba.core import serialize, types
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.core.types.containers import BaseNamedTuple
-from numba.extending import overload_method
+from numba.extending import models, overload_method, register_model, typeof_impl
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
@@ -45,14 +45,20 @@ def kernel(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
-def routine(function: Function) -> Function:
+def routine(function: Function, **flags: bool) -> Function:
     """Compile a function that only kernels call."""
-    return cast(Function, numba.njit(**_FLAGS, no_cpython_wrapper=True)(function))
+    dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, **flags)(function)
+    template = dispatcher.get_call_template
+    # Numba would compile it again for each constant that it is called with.
+    dispatcher.get_call_template = lambda args, kws: template(
+        tuple(map(types.unliteral, args)), kws
+    )
+    return cast(Function, dispatcher)
 
 
 def step(function: Function) -> Function:
     """Compile a small function into the kernels that call it."""
-    return cast(Function, numba.njit(**_FLAGS, no_cpython_wrapper=True, forceinline=True)(function))
+    return routine(function, forceinline=True)
 
 
 def compile_methods(base: Class) -> Class:
@@ -71,6 +77,28 @@ def compile_methods(base: Class) -> Class:
         if inspect.isfunction(member):
             register(name, member)
     return base
+
+
+class _Whole(types.NamedTuple):
+    """The Numba type of a named tuple that is a single argument."""
+
+
+@register_model(_Whole)
+class _WholeModel(models.TupleModel):
+    def get_argument_type(self) -> Any:
+        return self.get_value_type()
+
+    def as_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+    def from_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+
+def passed_whole(record: Class) -> Class:
+    """Spare Numba taking a named tuple of many arrays apart at each call, which is slow to compile."""
+    typeof_impl.register(record)(lambda value, _: _Whole(list(map(numba.typeof, value)), record))
+    return record
 
 
 def cpu_has(feature: str) -> bool:

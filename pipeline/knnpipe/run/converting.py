@@ -21,7 +21,7 @@ from knnpipe.run.copying import Copy
 from knnpipe.run.machine import local_resources
 from knnpipe.run.opener import Opener, as_paths
 from knnpipe.run.opening_labels import Side
-from knnpipe.search.float_screen import MAX_WIDTH
+from knnpipe.search.screen import MAX_WIDTH
 from knnpipe.sources.datasets import Dataset
 from knnpipe.sources.features import check_features, check_written
 from knnpipe.sources.opening import holds

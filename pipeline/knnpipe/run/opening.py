@@ -14,7 +14,7 @@ from knnpipe.run.job import Job, SavedNeighbors, Settings
 from knnpipe.run.opener import Opener
 from knnpipe.run.opening_labels import Side, open_columns
 from knnpipe.run.splits import EachRow, Folds, Splits
-from knnpipe.search.float_screen import MAX_WIDTH
+from knnpipe.search.screen import MAX_WIDTH
 from knnpipe.sources import shaping
 from knnpipe.sources.datasets import Dataset
 from knnpipe.sources.features import check_features

@@ -15,14 +15,15 @@ from knnpipe.run.machine import Resources
 from knnpipe.run.reading import Reading, plan_reading
 from knnpipe.run.shape import Shape
 from knnpipe.search.bound import PANEL
-from knnpipe.search.screen import TILE
+from knnpipe.search.frame import sample_rows
+from knnpipe.search.instructions import TILE
 from knnpipe.sources.source import Layout
 
 _BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # as float32; it is rescored from the last-level cache
-_GROUP_CODE_BYTES = 192 * KIB  # a group's codes are screened from the second-level cache
-_GROUP_ROWS = 516
-_SHARE_ROWS = (1 << 10, 1 << 15)  # test rows in a task: enough to repay packing, few enough to stop
+_GROUP_ROWS = 4128  # enough for each call of a kernel to outweigh the Python around it
+_SHARE_ROWS = (1 << 10, 1 << 16)  # test rows in a task: enough to repay packing, few enough to stop
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing
+_FEW_TEST_ROWS = 256
 _READERS = 6
 _USUAL_TALLY_BYTES = 2 * MIB  # set aside before the classes are known
 _USABLE = 0.9  # the allocator keeps some of what is freed
@@ -93,7 +94,7 @@ class Plan:
 def make_plan(shape: Shape, resources: Resources) -> Plan:
     """Return the fastest plan that fits, or refuse with the smallest cap that would do."""
     budget = int(resources.for_rows * _USABLE)
-    for threads, block_bytes in _generous_to_lean(resources.threads):
+    for threads, block_bytes in _generous_to_lean(shape, resources.threads):
         sizes = _Sizes(shape, threads, block_bytes)
         if sizes.least <= budget and sizes.scratch <= budget // 2:
             break
@@ -118,7 +119,11 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
     return Plan(shape, threads, sizes.readers, band_rows, readings, memory)
 
 
-def _generous_to_lean(threads: int) -> Iterator[tuple[int, int]]:
+def _generous_to_lean(shape: Shape, threads: int) -> Iterator[tuple[int, int]]:
+    train, larger = shape.train, 4 * _BLOCK_BYTES[0]
+    is_plenty = train.rows * train.row_bytes > 4 * threads * larger
+    if train.in_memory and shape.test.rows < _FEW_TEST_ROWS and is_plenty:
+        yield threads, larger  # or Python would take longer over each block than the kernels do
     yield from ((threads, block_bytes) for block_bytes in _BLOCK_BYTES)
     yield from ((fewer, _BLOCK_BYTES[-1]) for fewer in range(threads - 1, 0, -1))
 
@@ -148,7 +153,7 @@ class _Sizes:
     def block_rows(self) -> int:
         if self.shape.is_matrix:
             return self.shape.chunk_columns
-        row_bytes = max(4 * self.shape.train.width, 256)
+        row_bytes = max(4 * self.shape.train.width, 64)
         fitting = max(1, self.block_bytes // row_bytes)
         rows = round_up(fitting, PANEL) if fitting > PANEL // 4 else fitting
         return min(rows, self.shape.train.rows)
@@ -158,8 +163,8 @@ class _Sizes:
         """What all threads hold while they search a block or finish a chunk of the result."""
         shape, width = self.shape, self.shape.train.width
         rows = min(shape.chunk_rows, shape.test.rows)
-        searching = self.block_rows * (width * (shape.block_copies * shape.itemsize + 8) + 64)
-        searching += 15 * 24 * width  # the sample for a frame
+        searching = self.block_rows * (width * (shape.block_copies * shape.itemsize + 8) + 96)
+        searching += sample_rows(width) * 32 * width  # the sample for a frame
         if shape.is_matrix:  # a tile is spread out, padded and checksummed; BLAS has its buffers
             return self.threads * (searching + 5 * 8 * rows * self.block_rows + 4 * MIB)
         searching += 4 * round_up(self.block_rows, PANEL) * width * (self.block_rows < PANEL) + MIB
@@ -202,7 +207,7 @@ class _Sizes:
             return shape.chunk_rows
         # With two groups for each thread, one is nearly always free.
         for_threads = ceil_divide(band_rows, 2 * self.threads if self.threads > 1 else 1)
-        rows = min(_GROUP_ROWS, _GROUP_CODE_BYTES // shape.test.width, for_threads)
+        rows = min(_GROUP_ROWS, for_threads)
         # A group is converted in the same scratch space as a block.
         fitting = self.block_bytes // (4 * shape.test.width)
         return max(1, min(round_up(max(1, rows), TILE), fitting))

@@ -48,20 +48,30 @@ def search(
 
     def add(numbers: range, values: Array) -> None:
         rows, valid = prepare(job, job.test, numbers, values)
-        band.add(rows._replace(numbers=rows.numbers - span.start), valid & job.is_tested(numbers))
+        rows = rows._replace(numbers=rows.numbers - span.start)
+        band.add(rows, valid & job.is_tested(numbers), is_lasting=plan.test.layout.in_memory)
+
+    # Such rows need nothing but to be finite, which the band can tell on its way.
+    is_plain = job.train.dtype == job.dtype == np.float32 and not labelled
+    is_plain &= job.scaler is None and job.splits is None
+
+    def scan_as_stored(share: int, numbers: range, values: Array) -> bool:
+        block = rows_for(job.metric, np.require(values, job.dtype, ["C", "A"]), numbers.start)
+        return band.scan(block, share, shares, is_checked=False)
 
     def scan(share: int, numbers: range, values: Array) -> None:
-        block, usable = prepare_train(job, numbers, values)
-        for lookup in labelled:
-            usable &= lookup(numbers)
-        band.scan(block if usable.all() else block.take(usable), share, shares)
+        if not (is_plain and scan_as_stored(share, numbers, values)):
+            block, usable = prepare_train(job, numbers, values)
+            for lookup in labelled:
+                usable &= lookup(numbers)
+            band.scan(block if usable.all() else block.take(usable), share, shares)
         on_scanned(band, numbers, shares)
 
     context.stream("test", span, add)
     windows = (window for rows in train for window in plan.train.windows_of(rows))
     consumers = [functools.partial(scan, share) for share in range(shares)]
     context.threads.stream(job.train, plan.train, windows, consumers)
-    return Tally(band.pairs_by_screen).under(SCREENS)
+    return Tally(band.chooser.pairs_by_screen).under(SCREENS)
 
 
 def prepare(job: Job, source: Source, numbers: range, values: Array) -> tuple[Rows, Array]:

@@ -9,7 +9,7 @@ from knnpipe.arrays import Array
 from knnpipe.run.columns import Column
 from knnpipe.run.job import Job
 from knnpipe.run.searching import SCREENS
-from knnpipe.search.band import screens_for
+from knnpipe.search.choosing import screens_for
 from knnpipe.tally import Tally
 from knnpipe.voting import scores
 

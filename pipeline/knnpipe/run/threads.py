@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
 import dask.local
-import dask.threaded
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
@@ -54,21 +53,27 @@ _serial_blas = _SerialBlas()
 @contextlib.contextmanager
 def start_threads(count: int, readers: int = 0) -> Iterator["Threads"]:
     """Yield threads for Dask to run tasks on, and some more that only wait for storage."""
-    with _serial_blas, ThreadPoolExecutor(count + readers, "knnpipe") as pool:
-        yield Threads(pool if count + readers > 1 else None, count if readers else None)
+    with _serial_blas, contextlib.ExitStack() as stack:
+        pool = ThreadPoolExecutor(count + readers, "knnpipe")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        yield Threads(
+            pool if count + readers > 1 else None, count + readers, count if readers else None
+        )
 
 
 class Threads:
     """Runs graphs on a pool, or else on this thread. Tasks mostly fill arrays that they share."""
 
-    def __init__(self, pool: ThreadPoolExecutor | None, most_consumers: int | None) -> None:
-        self._pool, self._most_consumers = pool, most_consumers
+    def __init__(
+        self, pool: ThreadPoolExecutor | None, count: int, most_consumers: int | None
+    ) -> None:
+        self._pool, self._count, self._most_consumers = pool, count, most_consumers
 
     def _compute(self, graph: Graph, keys: list[Any]) -> Sequence[Any]:
-        threaded = functools.partial(dask.threaded.get, pool=self._pool)
-        values: Sequence[Any] = (threaded if self._pool else dask.local.get_sync)(
-            graph, keys, callbacks=()
-        )
+        get = dask.local.get_sync
+        if self._pool:  # with tasks queued, a thread does not idle while Dask picks its next
+            get = functools.partial(dask.local.get_async, self._pool.submit, 2 * self._count)
+        values: Sequence[Any] = get(graph, keys, callbacks=())
         return values
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:

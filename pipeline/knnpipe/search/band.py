@@ -7,31 +7,23 @@ all threads screen against the same, tightest, k-th distances.
 
 import contextlib
 import threading
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.search.bound import PANEL, Frame, centre_of, spaced
-from knnpipe.search.float_screen import FloatScreen
+from knnpipe.search.choosing import Chooser
+from knnpipe.search.frame import Frame, centre_of, sample_rows, spaced
 from knnpipe.search.heaps import Heaps
-from knnpipe.search.int8_screen import Int8Screen
-from knnpipe.search.manhattan_screen import ManhattanScreen
+from knnpipe.search.instructions import TILE
 from knnpipe.search.metrics import Metric
-from knnpipe.search.rescore import QUEUE_LENGTH, Pairing
+from knnpipe.search.rescore import ENTERED, QUEUE_LENGTH, Pairing
 from knnpipe.search.rows import Rows
-from knnpipe.search.screen import TILE, Packed, Screen
+from knnpipe.search.screen import Packed, Screen
 
-SCREENS: tuple[Screen, ...] = (Int8Screen(), FloatScreen(), ManhattanScreen())
-
-_FORGETTING = 0.995  # so that a screen which did badly gets another try after some hundred scans
-
-
-def screens_for(metric: Metric) -> list[Screen]:
-    """Return the screens that this CPU can run for a metric, cheapest first."""
-    return [screen for screen in SCREENS if screen.supports(metric)]
+_PROBED_ROWS = 512  # for each neighbour: a look at so many costs about as much as rescoring one
 
 
 @dataclass
@@ -39,57 +31,92 @@ class _Group:
     rows: Rows  # numbered by their places in the band
     lock: threading.Lock = field(default_factory=threading.Lock)
     packed: dict[Screen, Packed] = field(default_factory=dict)  # for the last screen used
-    has_met_train: bool = False
+    turnover: float | None = None  # how many times the last block refilled its heaps
+    is_probing: bool = False
 
 
 class Band:
     """Test rows and their heaps. Add all the rows, then scan each train block once."""
 
     def __init__(self, metric: Metric, heaps: Heaps) -> None:
-        self._metric, self.heaps = metric, heaps
-        self.pairs_by_screen: Counter[str] = Counter()
+        self._metric, self.heaps, self.chooser = metric, heaps, Chooser(metric)
         self._groups: list[_Group] = []
-        self._frame: Frame | None = None
-        self._waste = dict.fromkeys(screens_for(metric), 0.0)  # share of pairs rescored in vain
+        self._frames: dict[Screen, Frame] = {}
         self._lock = threading.Lock()
 
-    def add(self, rows: Rows, valid: Array) -> None:
-        """Add test rows, numbered by their heaps. Invalid ones get NaN for every distance."""
+    def add(self, rows: Rows, valid: Array, *, is_lasting: bool = False) -> None:
+        """Add test rows, numbered by their heaps. Invalid ones get NaN for every distance.
+
+        They are copied, unless their memory is to stay as it is.
+        """
         self.heaps.distances[rows.numbers[~valid]] = np.nan
         if valid.any():
-            self._groups.append(_Group(rows.take(valid)))
+            self._groups.append(_Group(rows if is_lasting and valid.all() else rows.take(valid)))
 
-    def scan(self, block: Rows, share: int = 0, shares: int = 1) -> None:
-        """Offer a block of train rows to one share of the test rows."""
-        if not (len(block.values) and self._groups):
-            return
-        frame = self._frame_for(block)
-        packed_block: dict[Screen, Packed] = {}
-        for group in _as_they_come_free(self._groups[share::shares]):
-            screen = min(self._waste, key=lambda screen: screen.cost + self._waste[screen])
-            if screen not in packed_block:
-                packed_block[screen] = screen.pack_train(block, frame)
-            if screen not in group.packed:
-                group.packed = {screen: screen.pack_test(group.rows, frame)}
-            test, train = group.packed[screen], packed_block[screen]
-            padded = len(group.rows.values) + TILE
-            pairing = Pairing(
-                metric=self._metric,
-                test=group.rows,
-                train=block,
-                test_terms=test.terms,
-                train_terms=train.terms,
-                unit=float(frame.unit),
-                distances=self.heaps.distances,
-                indices=self.heaps.indices,
-                gates=np.zeros((padded, 4), np.float32),
-                masks=np.empty(padded, np.int64),
-                queue=np.empty((QUEUE_LENGTH, 2), np.int64),
-                sums=np.empty(QUEUE_LENGTH),
-                wasted=np.zeros(1, np.int64),
-            )
-            screen.scan(test.values, train.values, pairing)
-            self._observe(screen, group, len(block.values), int(pairing.wasted[0]))
+    def scan(
+        self, block: Rows, share: int = 0, shares: int = 1, *, is_checked: bool = True
+    ) -> bool:
+        """Offer a block of train rows to one share of the test rows.
+
+        Packing sees every value, which saves a pass to check them. So a block that has not been
+        checked is scanned only if packing finds it finite, and the result tells whether it was.
+        """
+        groups, block_rows = self._groups[share::shares], len(block.values)
+        test_rows, screen = sum(len(group.rows.values) for group in groups), None
+        with contextlib.closing(_as_they_come_free(groups if block_rows else [])) as free:
+            for group in free:
+                if (chosen := self.chooser.choose(test_rows, block_rows, screen)) is not screen:
+                    if not (is_checked or (chosen.checks_values and chosen in self._frames)):
+                        return False
+                    screen, frame = chosen, self._frame_for(chosen, block)
+                    train = screen.pack_train(block, frame)
+                    if not (is_checked := is_checked or train.is_bounded):
+                        return False
+                if chosen not in group.packed:
+                    group.packed = {chosen: chosen.pack_test(group.rows, frame)}
+                pairing, rows = (
+                    self._pairing(group, chosen, block, train, frame),
+                    len(group.rows.values),
+                )
+                chosen.scan(
+                    group.packed[chosen].values, train.values, pairing, self._probed(group, block)
+                )
+                self.chooser.observe(chosen, rows, block_rows, pairing.counts)
+                group.turnover = pairing.counts[ENTERED] / (rows * self.heaps.distances.shape[1])
+        return is_checked
+
+    def _probed(self, group: _Group, block: Rows) -> int:
+        """Return how many rows are worth a first look: none, once few enter the heaps."""
+        k, rows = self.heaps.distances.shape[1], len(block.values)
+        if group.turnover is None:
+            return min(rows, _PROBED_ROWS * k) if rows >= 3 * k else 0
+        # Train rows that come from far to near refill the heaps again and again.
+        least = 0.9 if group.is_probing else 2 + rows / (_PROBED_ROWS * k)
+        group.is_probing = group.turnover > least and rows >= 3 * k
+        return rows * group.is_probing
+
+    def _pairing(
+        self, group: _Group, screen: Screen, block: Rows, train: Packed, frame: Frame
+    ) -> Pairing:
+        padded = len(group.rows.values) + TILE
+        guesses = np.empty((padded, 2))
+        guesses[:, 0], guesses[:, 1] = -np.inf, np.inf
+        return Pairing(
+            metric=self._metric,
+            test=group.rows,
+            train=block,
+            test_terms=group.packed[screen].terms,
+            train_terms=train.terms,
+            unit=float(frame.unit),
+            distances=self.heaps.distances,
+            indices=self.heaps.indices,
+            gates=np.zeros((padded, 4), np.float32),
+            masks=np.empty(padded, np.int64),
+            queue=np.empty((QUEUE_LENGTH, 2), np.int64),
+            sums=np.empty(QUEUE_LENGTH),
+            guesses=guesses,
+            counts=np.zeros(3, np.int64),
+        )
 
     def snapshot(self, rows: slice) -> Heaps:
         """Copy some rows' heaps while scans go on. Only one thread may do so at a time."""
@@ -99,29 +126,23 @@ class Band:
                     locks.enter_context(group.lock)
             return Heaps(*(array.copy() for array in self.heaps.rows(rows)))
 
-    def _frame_for(self, block: Rows) -> Frame:
+    def _frame_for(self, screen: Screen, block: Rows) -> Frame:
         with self._lock:
-            if self._frame is None:
-                metric, sample = self._metric, []
-                for n, place in enumerate(spaced(len(self._groups))):
+            if screen not in self._frames:
+                size = sample_rows(self._metric.width)
+                metric, places = self._metric, spaced(len(self._groups), size)
+                tests = []
+                for place, count in zip(*np.unique(places, return_counts=True), strict=True):
                     rows = self._groups[place].rows
-                    sample.append(rows.as_seen(metric, spaced(len(rows.values))[n : n + 1]))
-                centre = centre_of(np.concatenate(sample)) * metric.is_centred
-                train_sample = block.as_seen(metric, spaced(len(block.values)))
-                self._frame = Frame.around(metric, centre, train_sample)
-            return self._frame
-
-    def _observe(self, screen: Screen, group: _Group, block_rows: int, wasted: int) -> None:
-        pairs = len(group.rows.values) * block_rows
-        if not group.has_met_train:  # empty heaps let the first panel through any screen
-            wasted, group.has_met_train = max(0, wasted - len(group.rows.values) * PANEL), True
-        with self._lock:
-            self.pairs_by_screen[screen.name] += pairs
-            self._waste = {other: waste * _FORGETTING for other, waste in self._waste.items()}
-            self._waste[screen] = wasted / pairs
+                    tests.append(rows.as_seen(metric, spaced(len(rows.values), count)))
+                centre = centre_of(np.concatenate(tests)) * metric.is_centred
+                sample = block.take(spaced(len(block.values), size))
+                frame = Frame.around(metric, centre, sample.as_seen(metric))
+                self._frames[screen] = screen.fit(frame, sample)
+            return self._frames[screen]
 
 
-def _as_they_come_free(groups: list[_Group]) -> Iterator[_Group]:
+def _as_they_come_free(groups: list[_Group]) -> Generator[_Group, None, None]:
     """Yield each group while holding its lock, and wait only when all that remain are busy."""
     waiting, busy = deque(groups), 0
     while waiting:

@@ -14,15 +14,17 @@ Here ρ ≥ r_y/s_y and ν ≥ ‖ŷ‖/s_y hold for a whole panel of train rows
 test row's *gate*, which narrows as its heap improves.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.jit import step
 from knnpipe.search import simd
+from knnpipe.search.instructions import STRIP
 
-SCALE, RESIDUAL, NORM, LENGTH = range(4)  # the rows of an array of terms
+ROW_TERMS, TERMS = 4, 6  # the last two are for train rows only
+SCALE, RESIDUAL, NORM, LENGTH, BASE, RATIOS = range(TERMS)  # the rows of an array of terms
 FACTOR, SLOPE, TILT, LIMIT = range(4)  # the columns of an array of gates
 
 PANEL = 64  # train rows screened together, one bit of a mask each
@@ -33,55 +35,41 @@ FLOOR = 2.0**-40  # added to each residual, to outweigh every underflow
 CEILING = 2.0**40  # a row with a larger value could overflow, so it is never ruled out
 
 
-class Frame(NamedTuple):
-    """How screens see rows: (row as the metric sees it − centre)·unit.
+@step
+def set_terms(terms: Array, first: int, stand_in: Any, is_huge: int, is_rotated: bool) -> None:
+    """Describe some rows, given what a coding says of their stand-ins.
 
-    Any frame gives the same neighbours. One that fits the data rules out more pairs.
+    A row beyond the ceiling has its bit set, and gets terms that no screen can rule out.
     """
-
-    metric: Any
-    centre: Array
-    unit: Any  # a power of two, of the rows' dtype
-
-    @classmethod
-    def around(cls, metric: Any, centre: Array, train_sample: Array) -> "Frame":
-        """Fit a frame to a few rows, by a median so that outliers do not move it."""
-        peaks = np.abs(train_sample - centre.astype(np.float64)).max(axis=1)
-        spread = np.sort(peaks[peaks > 0])
-        exponent = np.frexp(spread[len(spread) // 2])[1] if len(spread) else 0
-        most = 120 if centre.dtype == np.float32 else 480
-        return cls(metric, centre, centre.dtype.type(2.0 ** -int(np.clip(exponent, -most, most))))
-
-
-def spaced(count: int) -> Array:
-    """Return the places of a sample that is enough for a frame: a rough one does almost as well."""
-    return np.arange(15) * count // 15
-
-
-def centre_of(sample: Array) -> Array:
-    """Return each column's median."""
-    return np.sort(sample.T, axis=1)[:, len(sample) // 2].copy()
+    (scale, error, norm, product_error), stride = stand_in, terms.shape[1]
+    length, nothing = simd.sqrt(norm), norm * 0
+    turning = 2 * SLACK * is_rotated
+    residual = error * (1 + SLACK + turning) + length * (SLACK + turning + product_error) + FLOOR
+    _set(terms, SCALE * stride + first, is_huge, nothing + 1, scale)
+    _set(terms, RESIDUAL * stride + first, is_huge, nothing + FLOOR, residual)
+    _set(
+        terms, NORM * stride + first, is_huge, nothing - np.inf, norm * (1 - SLACK - product_error)
+    )
+    _set(terms, LENGTH * stride + first, is_huge, nothing + FLOOR, length * (1 + SLACK) + FLOOR)
 
 
 @step
-def set_terms(
-    terms: Array, row: int, scale: float, error: float, norm: float, product_error: float
-) -> None:
-    """Describe a row whose stand-in has the squared norm `norm` and lies `error` from it.
-
-    The screen's x̂·ŷ may be off by `product_error`·‖x̂‖·‖ŷ‖.
-    """
-    length = np.sqrt(norm)
-    terms[SCALE, row], terms[LENGTH, row] = scale, length * (1 + SLACK) + FLOOR
-    terms[RESIDUAL, row] = error * (1 + SLACK) + length * (SLACK + product_error) + FLOOR
-    terms[NORM, row] = norm * (1 - SLACK - product_error)
+def _set(terms: Array, at: int, is_huge: int, if_huge: Any, usual: Any) -> None:
+    simd.store(terms, at, simd.convert(simd.select(is_huge, if_huge, usual), np.float32))
 
 
 @step
-def set_unbounded(terms: Array, row: int) -> None:
-    """Describe a row that no screen may rule out."""
-    terms[SCALE, row], terms[NORM, row] = 1, -np.inf
-    terms[RESIDUAL, row] = terms[LENGTH, row] = FLOOR
+def set_panel_terms(metric: Any, terms: Array, first: int, count: int) -> None:
+    """Add the base of each row of a panel, of which `count` exist, and the panel's ρ and ν."""
+    stride, margin = terms.shape[1], np.float32(1 + SLACK)
+    scale = simd.load(terms, SCALE * stride + first, PANEL)
+    residual = simd.load(terms, RESIDUAL * stride + first, PANEL)
+    length = simd.load(terms, LENGTH * stride + first, PANEL)
+    base = metric.base(simd.load(terms, NORM * stride + first, PANEL), residual)
+    simd.store(terms, BASE * stride + first, simd.splat(np.float32(np.inf), PANEL))
+    simd.store_part(terms, BASE * stride + first, base, min(count, PANEL))
+    terms[RATIOS, first] = simd.largest(residual / scale) * margin
+    terms[RATIOS, first + 1] = simd.largest(length / scale) * margin
 
 
 @step
@@ -91,29 +79,29 @@ def set_gate(gates: Array, row: int, gate: Any) -> None:
 
 
 @step
-def _largest_ratio(values: Any, scale: Any) -> Any:
-    return simd.splat(simd.largest(values / scale) * np.float32(1 + SLACK), PANEL)
+def strip_terms(terms: Array, panel: int, part: int) -> Any:
+    """Return s, ρ, ν and the base of a strip of train rows, and its place in its panel."""
+    stride, ratios = terms.shape[1], (terms[RATIOS, panel], terms[RATIOS, panel + 1])
+    scale = simd.load(terms, SCALE * stride + panel + part, STRIP)
+    return scale, ratios, simd.load(terms, BASE * stride + panel + part, STRIP), part
 
 
 @step
-def panel_terms(metric: Any, terms: Array, first: int) -> Any:
-    """Return s, ρ, ν and the base of a panel of train rows, as vectors."""
-    stride = terms.shape[1]
-    scale = simd.load(terms, SCALE * stride + first, PANEL)
-    residual = simd.load(terms, RESIDUAL * stride + first, PANEL)
-    length = simd.load(terms, LENGTH * stride + first, PANEL)
-    base = metric.base(simd.load(terms, NORM * stride + first, PANEL), residual)
-    return scale, _largest_ratio(residual, scale), _largest_ratio(length, scale), base
+def estimate(products: Any, strip: Any, gates: Array, row: int) -> Any:
+    """Return the left side of the test as it would be if the stand-ins were exact."""
+    unscaled = simd.convert(products, np.float32) * gates[np.uintp(row), FACTOR]
+    return simd.multiply_add(unscaled, strip[0], strip[2])
 
 
 @step
-def mark_survivors(products: Any, panel: Any, gates: Array, masks: Array, row: int) -> None:
-    """Set a bit in a test row's mask for each row of a panel that it cannot rule out."""
-    scale, residual_ratio, length_ratio, base = panel
-    at = np.uintp(row)
-    leeway = simd.splat(gates[at, SLOPE], PANEL) * residual_ratio
-    leeway = simd.multiply_add(simd.splat(gates[at, TILT], PANEL), length_ratio, leeway)
-    factor = simd.splat(gates[at, FACTOR], PANEL)
+def mark_survivors(products: Any, strip: Any, gates: Array, masks: Array, row: int) -> None:
+    """Set a bit in a test row's mask for each row of a strip that it cannot rule out."""
+    (scale, (residual_ratio, length_ratio), base, part), at = strip, np.uintp(row)
+    leeway = simd.splat(gates[at, SLOPE], STRIP) * residual_ratio
+    tilts = simd.splat(gates[at, TILT], STRIP), simd.splat(length_ratio, STRIP)
+    leeway = simd.multiply_add(tilts[0], tilts[1], leeway)
+    factor = simd.splat(gates[at, FACTOR], STRIP)
     unscaled = simd.multiply_add(factor, simd.convert(products, np.float32), leeway)
     bound = simd.multiply_add(unscaled, scale, base)
-    masks[at] = simd.not_above(bound, simd.splat(gates[at, LIMIT], PANEL))
+    bits = simd.not_above(bound, simd.splat(gates[at, LIMIT], STRIP))
+    masks[at] = masks[at] | bits << part if part else bits

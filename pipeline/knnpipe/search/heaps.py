@@ -1,8 +1,8 @@
 """The streaming top-k: for each test row, a max-heap ordered by (distance, train row).
 
 The heaps are two parallel (rows, k) arrays, and column 0 holds the neighbour to beat. For
-a small k, a heap is kept wholly in order, farthest first: shifting vectors takes no branches, and
-is faster than sifting.
+any but a huge k, a heap is kept wholly in order, farthest first: shifting vectors takes few
+branches, and is faster than sifting.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from knnpipe.search import simd
 
 NO_ROW = -1
 _LANES = 8
-_MOST_IN_ORDER = 32  # measured: at k = 10 shifting takes half the time of sifting, at 100 as long
+_MOST_IN_ORDER = 1024  # measured: beyond it, sifting is faster
 
 
 class Heaps(NamedTuple):
@@ -84,21 +84,23 @@ def _insert_in_order(
     distances: Array, indices: Array, row: int, distance: float, index: int
 ) -> None:
     """Shift the neighbours that are farther than a new one, so that the farthest drops out."""
-    k = distances.shape[1]
+    k, heap, first = distances.shape[1], np.uintp(row), 0
+    while first + _LANES < k:
+        last, at = np.uintp(first + _LANES), row * k + first
+        if not _is_farther(distances[heap, last], indices[heap, last], distance, index):
+            break
+        simd.store(distances, at, simd.load(distances, at + 1, _LANES))
+        simd.store(indices, at, simd.load(indices, at + 1, _LANES))
+        first += _LANES
     new_distance, new_index = simd.splat(distance, _LANES), simd.splat(index, _LANES)
-    for first in range(0, k, _LANES):
-        at, left = row * k + first, k - first
-        own_distance = simd.load_part(distances, at, _LANES, left)
-        own_index = simd.load_part(indices, at, _LANES, left)
-        next_distance = simd.load_part(distances, at + 1, _LANES, left - 1)
-        next_index = simd.load_part(indices, at + 1, _LANES, left - 1)
-        moves = _lanes_farther(own_distance, own_index, new_distance, new_index)
-        shifts = _lanes_farther(next_distance, next_index, new_distance, new_index)
-        shifts &= (1 << min(left - 1, _LANES)) - 1  # the last has no next
-        incoming = simd.select(shifts, next_distance, new_distance)
-        simd.store_part(distances, at, simd.select(moves, incoming, own_distance), left)
-        incoming = simd.select(shifts, next_index, new_index)
-        simd.store_part(indices, at, simd.select(moves, incoming, own_index), left)
+    at, left = row * k + first, min(k - first, _LANES)
+    own_distance = simd.load_part(distances, at, _LANES, left)
+    own_index = simd.load_part(indices, at, _LANES, left)
+    moves = _lanes_farther(own_distance, own_index, new_distance, new_index) & ((1 << left) - 1)
+    incoming = simd.select(moves >> 1, simd.shift_down(own_distance), new_distance)
+    simd.store_part(distances, at, simd.select(moves, incoming, own_distance), left)
+    incoming = simd.select(moves >> 1, simd.shift_down(own_index), new_index)
+    simd.store_part(indices, at, simd.select(moves, incoming, own_index), left)
 
 
 @step

@@ -7,7 +7,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import kernel, routine
 from knnpipe.search import simd
-from knnpipe.search.bound import centre_of, spaced
+from knnpipe.search.frame import centre_of, spaced
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import LANES, pair_sums, reported
 from knnpipe.search.rows import Rows
@@ -25,7 +25,7 @@ def centre_for(metric: Metric, rows: Rows) -> Array | None:
     """Return a centre about which the identity cancels less, or None if the origin will do."""
     if not (metric.is_centred and metric.uses_products and len(rows.values)):
         return None
-    sample = rows.as_seen(metric, spaced(len(rows.values))).astype(np.float64)
+    sample = rows.as_seen(metric, spaced(len(rows.values), 15)).astype(np.float64)
     centre = centre_of(sample)
     offset, spread = np.square(centre).sum(), np.median(np.square(sample - centre).sum(axis=1))
     # The origin will do if even a pair far nearer than most could be trusted to the identity.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.jit import compile_methods
+from knnpipe.jit import compile_methods, step
 from knnpipe.search import simd
-from knnpipe.search.bound import LENGTH, NORM, PANEL, RESIDUAL, SCALE, SLACK
+from knnpipe.search.bound import LENGTH, NORM, RESIDUAL, SCALE, SLACK
 
 TOLERANCE = 1e-9  # of an entry of the distance matrix
 _DOUBLE_ROUNDOFF = 2.0**-53
@@ -19,6 +19,12 @@ _NO_UNDERFLOW = 1e-280
 
 class _Fields(NamedTuple):
     width: int
+
+
+@step
+def _likely_error(metric: Any, terms: Array, row: int) -> Any:
+    # Rounding errors point every way, so in many dimensions few of them lie along the pair.
+    return terms[RESIDUAL, row] * min(2.5, 7 / np.sqrt(metric.width))
 
 
 @compile_methods
@@ -52,6 +58,25 @@ class Metric(_Fields):
         """Return the Euclidean distance within which lie all rows that are this near."""
         return distance
 
+    def total_at(self, radius: float) -> Any:
+        """Return the sum of two rows that are so far apart."""
+        return radius * radius
+
+    def radius_of(self, total: float) -> Any:
+        """Return how far apart two rows with this sum are."""
+        return np.sqrt(total)
+
+    def least_distance(self) -> float:
+        """Return the distance that no pair can be below."""
+        return 0.0
+
+    def guess(self, estimate: float, unit: float, terms: Array, row: int) -> Any:
+        """Return a distance that a pair with this estimate is very likely within."""
+        length, norm = np.float64(terms[LENGTH, row]), terms[NORM, row]
+        error = _likely_error(self, terms, row)
+        radius = np.sqrt(max(estimate + norm, 0) + 3 * (length * length - norm) + error * error)
+        return self.distance(self.total_at((radius + error) / unit), False)
+
     def gate(self, distance: float, unit: float, terms: Array, row: int) -> Any:
         """Return the gate that lets through each train row within `distance` of a test row."""
         reach = (self.radius(distance) * unit + terms[RESIDUAL, row]) * (1 + SLACK)
@@ -59,7 +84,7 @@ class Metric(_Fields):
 
     def base(self, norm: Any, residual: Any) -> Any:
         """Return the part of the bound that depends on a panel's train rows alone."""
-        return norm - residual * residual * simd.splat(np.float32(1 + SLACK), PANEL)
+        return norm - residual * residual * (1 + SLACK)
 
     def estimate(self, product: float, test_norm: float, train_norm: float) -> Any:
         """Return the sum from a float64 product, or NaN if that may be beyond the tolerance."""
@@ -78,7 +103,7 @@ class Cosine(Metric):
         return SLACK
 
     def scaled(self, values: Any, length: float) -> Any:
-        return simd.convert(values, np.float64) / simd.splat_like(values, length)
+        return simd.convert(values, np.float64) / length
 
     def distance(self, total: float, has_zero_row: bool) -> Any:
         return 1.0 if has_zero_row else 0.5 * total
@@ -106,6 +131,13 @@ class Dot(_Linear):
     def distance(self, total: float, has_zero_row: bool) -> Any:
         return 0.0 - total
 
+    def least_distance(self) -> float:
+        return -np.inf
+
+    def guess(self, estimate: float, unit: float, terms: Array, row: int) -> Any:
+        error = 2 * terms[LENGTH, row] * _likely_error(self, terms, row)
+        return (estimate + error + abs(estimate) * self.width * SLACK) / unit / unit
+
     def gate(self, distance: float, unit: float, terms: Array, row: int) -> Any:
         residual, norm = np.float64(terms[RESIDUAL, row]), terms[NORM, row]
         limit = distance * unit * unit + (norm - norm)
@@ -127,6 +159,15 @@ class Manhattan(_Linear):
 
     def distance(self, total: float, has_zero_row: bool) -> Any:
         return total
+
+    def total_at(self, radius: float) -> Any:
+        return radius
+
+    def radius_of(self, total: float) -> Any:
+        return total
+
+    def guess(self, estimate: float, unit: float, terms: Array, row: int) -> Any:
+        return (estimate * (1 + self.width * SLACK) + terms[RESIDUAL, row]) / unit
 
     def gate(self, distance: float, unit: float, terms: Array, row: int) -> Any:
         stretch, norm = np.sqrt(self.width) * (1 + SLACK), terms[NORM, row]

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.jit import routine, step
+from knnpipe.jit import passed_whole, routine, step
 from knnpipe.search import simd
 from knnpipe.search.bound import FLOOR, PANEL, ROUNDOFF, SLACK, set_gate
 from knnpipe.search.heaps import offer
 from knnpipe.search.metrics import Metric
+
+RESCORED, ENTERED, VISITS = range(3)
 
 LANES = 8
 QUEUE_LENGTH = 512
@@ -24,6 +26,7 @@ _LEAST_NORMAL = 2.0**-126  # a smaller float32 has lost digits
 _PREFETCHED = 128  # columns; the CPU follows a longer row by itself
 
 
+@passed_whole
 class Pairing(NamedTuple):
     """Some test rows and some train rows, with all that a kernel needs to update the heaps."""
 
@@ -39,14 +42,62 @@ class Pairing(NamedTuple):
     masks: Array  # for each test row, its survivors in the current panel
     queue: Array  # (test row, train row) pairs
     sums: Array  # of the pairs in the queue
-    wasted: Array  # one number: the pairs that were rescored and entered no heap
+    guesses: Array  # for each test row, only distances above the first and up to the second count
+    counts: Array  # of the pairs RESCORED, of those that ENTERED a heap, and of a screen's VISITS
+
+
+@step
+def distance_to_beat(pairing: Pairing, row: int) -> Any:
+    """Return the distance beyond which no train row counts; −infinity if none can at all."""
+    heap = np.uintp(pairing.test.numbers[np.uintp(row)])
+    distance = pairing.distances[heap, 0]
+    if distance <= pairing.metric.least_distance():  # then only an earlier copy could enter
+        return distance if pairing.indices[heap, 0] > pairing.train.numbers[0] else -np.inf
+    return min(distance, pairing.guesses[np.uintp(row), 1])
+
+
+@step
+def set_guess(pairing: Pairing, row: int, distance: float) -> None:
+    """Suppose that a test row's k-th distance will be no more than this after the block.
+
+    Empty heaps would otherwise let through many rows that later ones push out again.
+    """
+    pairing.guesses[row, 1] = distance if distance > -np.inf else np.inf  # and not NaN
+
+
+@step
+def withdraw_wrong_guesses(pairing: Pairing, rows: range) -> bool:
+    """Tell whether some rows must be screened again, for the distances beyond their guesses."""
+    is_wrong = False
+    for row in rows:
+        guess = pairing.guesses[row, 1]
+        is_wrong |= pairing.distances[pairing.test.numbers[row], 0] > guess
+        pairing.guesses[row, 0], pairing.guesses[row, 1] = guess, np.inf
+    return is_wrong
+
+
+@step
+def kth_smallest(values: Any, k: int) -> Any:
+    """Return the k-th smallest of 64 floats."""
+    others, seen, least = simd.splat(np.float32(np.inf), PANEL), 0, np.float32(np.inf)
+    while simd.count_bits(seen) < k:
+        least = simd.smallest(simd.select(seen, others, values))
+        seen = simd.not_above(values, simd.splat(least, PANEL))
+    return least
 
 
 @step
 def _reset_gate(pairing: Pairing, row: int) -> None:
-    distance = pairing.distances[pairing.test.numbers[row], 0]
-    gate = pairing.metric.gate(distance, pairing.unit, pairing.test_terms, row)
-    set_gate(pairing.gates, row, gate)
+    distance = distance_to_beat(pairing, row)
+    factor, slope, tilt, limit = pairing.metric.gate(
+        distance, pairing.unit, pairing.test_terms, row
+    )
+    is_shut = distance == -np.inf
+    set_gate(
+        pairing.gates,
+        row,
+        (factor, 0.0, 0.0, distance) if is_shut else (factor, slope, tilt, limit),
+    )
 
 
 @step
@@ -57,29 +108,32 @@ def open_gates(pairing: Pairing, rows: range) -> None:
 
 
 @step
-def _columns(metric: Metric, rows: Any, row: int, column: int, count: int) -> Any:
-    values = simd.load_part(rows.values, row * metric.width + column, LANES, count)
-    return metric.scaled(simd.convert(values, np.float64), rows.lengths[np.uintp(row)])
+def _pair_at(metric: Metric, test: Any, train: Any, queue: Array, place: int) -> Any:
+    """Return where a pair's rows start, and their lengths."""
+    row, other = queue[np.uintp(place), 0], queue[np.uintp(place), 1]
+    lengths = test.lengths[np.uintp(row)], train.lengths[np.uintp(other)]
+    return row * metric.width, other * metric.width, lengths
 
 
 @step
-def _terms(pairs: Any, pair: int, column: int, count: int) -> Any:
-    metric, test, train, queue = pairs
-    x = _columns(metric, test, queue[np.uintp(pair), 0], column, count)
-    return metric.term(x, _columns(metric, train, queue[np.uintp(pair), 1], column, count))
+def _terms(sides: Any, pair: Any, column: int, count: int) -> Any:
+    (metric, test, train), (start, other_start, lengths) = sides, pair
+    x = simd.convert(simd.load_part(test, start + column, LANES, count), np.float64)
+    y = simd.convert(simd.load_part(train, other_start + column, LANES, count), np.float64)
+    return metric.term(metric.scaled(x, lengths[0]), metric.scaled(y, lengths[1]))
 
 
 @step
-def _add_columns(sums: Any, pairs: Any, first: int, column: int, count: int) -> Any:
+def _add_columns(sums: Any, sides: Any, pairs: Any, column: int, count: int) -> Any:
     a, b, c, d, e, f, g, h = simd.transpose(
-        _terms(pairs, first, column, count),
-        _terms(pairs, first + 1, column, count),
-        _terms(pairs, first + 2, column, count),
-        _terms(pairs, first + 3, column, count),
-        _terms(pairs, first + 4, column, count),
-        _terms(pairs, first + 5, column, count),
-        _terms(pairs, first + 6, column, count),
-        _terms(pairs, first + 7, column, count),
+        _terms(sides, pairs[0], column, count),
+        _terms(sides, pairs[1], column, count),
+        _terms(sides, pairs[2], column, count),
+        _terms(sides, pairs[3], column, count),
+        _terms(sides, pairs[4], column, count),
+        _terms(sides, pairs[5], column, count),
+        _terms(sides, pairs[6], column, count),
+        _terms(sides, pairs[7], column, count),
     )
     return sums + a + b + c + d + e + f + g + h
 
@@ -87,12 +141,22 @@ def _add_columns(sums: Any, pairs: Any, first: int, column: int, count: int) -> 
 @step
 def pair_sums(metric: Metric, test: Any, train: Any, queue: Array, first: int) -> Any:
     """Return the metric's sums for eight pairs in a queue."""
-    pairs, width = (metric, test, train, queue), metric.width
+    pairs = (
+        _pair_at(metric, test, train, queue, first),
+        _pair_at(metric, test, train, queue, first + 1),
+        _pair_at(metric, test, train, queue, first + 2),
+        _pair_at(metric, test, train, queue, first + 3),
+        _pair_at(metric, test, train, queue, first + 4),
+        _pair_at(metric, test, train, queue, first + 5),
+        _pair_at(metric, test, train, queue, first + 6),
+        _pair_at(metric, test, train, queue, first + 7),
+    )
+    sides, width = (metric, test.values, train.values), metric.width
     whole, sums = width - width % LANES, simd.splat(0.0, LANES)
     for column in range(0, whole, LANES):
-        sums = _add_columns(sums, pairs, first, column, LANES)
+        sums = _add_columns(sums, sides, pairs, column, LANES)
     if whole < width:
-        sums = _add_columns(sums, pairs, first, whole, width - whole)
+        sums = _add_columns(sums, sides, pairs, whole, width - whole)
     return sums
 
 
@@ -103,17 +167,26 @@ def reported(metric: Metric, total: float, test_length: float, train_length: flo
 
 
 @step
+def _add_rough(sums: Any, rows: Any, column: int, count: int) -> Any:
+    test, start, train, other_start, factors = rows
+    x = simd.load_part(test, start + column, _ROUGH_LANES, count) * factors[0]
+    gap = x - simd.load_part(train, other_start + column, _ROUGH_LANES, count) * factors[1]
+    return simd.multiply_add(gap, gap, sums)
+
+
+@step
 def _rough_distance(pairing: Pairing, row: int, other: int) -> Any:
     """Return a pair's Euclidean distance in the frame, summed at the rows' own precision."""
     test, train, width = pairing.test, pairing.train, pairing.metric.width
     narrow = test.values.dtype.type
     factors = narrow(pairing.unit / test.lengths[row]), narrow(pairing.unit / train.lengths[other])
     sums = simd.splat(narrow(0), _ROUGH_LANES)
-    for column in range(0, width, _ROUGH_LANES):
-        x = simd.load_part(test.values, row * width + column, _ROUGH_LANES, width - column)
-        y = simd.load_part(train.values, other * width + column, _ROUGH_LANES, width - column)
-        gap = x * simd.splat_like(x, factors[0]) - y * simd.splat_like(y, factors[1])
-        sums = simd.multiply_add(gap, gap, sums)
+    rows = test.values, row * width, train.values, other * width, factors
+    whole = width - width % _ROUGH_LANES
+    for column in range(0, whole, _ROUGH_LANES):
+        sums = _add_rough(sums, rows, column, _ROUGH_LANES)
+    if whole < width:
+        sums = _add_rough(sums, rows, whole, width - whole)
     return np.sqrt(np.float64(simd.total(sums))) if min(factors) >= _LEAST_NORMAL else np.inf
 
 
@@ -124,7 +197,7 @@ def _thin_queue(pairing: Pairing, count: int) -> int:
     stretch = 1 + SLACK + metric.width * ROUNDOFF
     for pair in range(count):
         row, other = queue[pair, 0], queue[pair, 1]
-        radius = metric.radius(pairing.distances[pairing.test.numbers[row], 0])
+        radius = metric.radius(distance_to_beat(pairing, row))
         reach = ((radius + metric.rough_error()) * pairing.unit + FLOOR) * stretch
         rough = _rough_distance(pairing, row, other) if reach < np.inf else np.inf
         queue[kept, 0], queue[kept, 1] = row, other
@@ -136,25 +209,30 @@ def _thin_queue(pairing: Pairing, count: int) -> int:
 def rescore_queue(pairing: Pairing, count: int) -> None:
     """Rescore the first `count` pairs in the queue, and narrow the gates of those that enter."""
     metric, test, train, queue = pairing.metric, pairing.test, pairing.train, pairing.queue
-    wasted = count
-    if metric.rough_error() < np.inf:
+    are_most_wasted = pairing.counts[RESCORED] > 1.5 * pairing.counts[ENTERED]
+    pairing.counts[RESCORED] += count
+    if metric.rough_error() < np.inf and are_most_wasted:
         count = _thin_queue(pairing, count)
     for spare in range(count, count + LANES):  # idle lanes must still read rows that exist
         queue[spare, 0] = queue[spare, 1] = 0
     for first in range(0, count, LANES):
         simd.store(pairing.sums, first, pair_sums(metric, test, train, queue, first))
+    entered = 0
     for pair in range(count):
-        row, other = queue[pair, 0], queue[pair, 1]
+        row, other = np.uintp(queue[pair, 0]), np.uintp(queue[pair, 1])
         distance = reported(metric, pairing.sums[pair], test.lengths[row], train.lengths[other])
-        heap, index = test.numbers[row], train.numbers[other]
-        if offer(pairing.distances, pairing.indices, heap, distance, index):
-            _reset_gate(pairing, row)
-            wasted -= 1
-    pairing.wasted[0] += wasted
+        heap, index = np.uintp(test.numbers[row]), train.numbers[other]
+        is_due = (pairing.guesses[row, 0] < distance) & (distance <= pairing.guesses[row, 1])
+        if is_due and offer(pairing.distances, pairing.indices, np.intp(heap), distance, index):
+            entered += 1
+            if pairing.distances[heap, 0] <= pairing.guesses[row, 1]:
+                _reset_gate(pairing, np.intp(row))
+    pairing.counts[ENTERED] += entered
 
 
 @step
-def _enqueue(pairing: Pairing, place: int, test_row: int, train_row: int) -> None:
+def enqueue(pairing: Pairing, place: int, test_row: int, train_row: int) -> None:
+    """Put a pair in the queue."""
     pairing.queue[place, 0], pairing.queue[place, 1] = test_row, train_row
     width = pairing.metric.width
     for column in range(0, min(width, _PREFETCHED), 16):
@@ -163,14 +241,20 @@ def _enqueue(pairing: Pairing, place: int, test_row: int, train_row: int) -> Non
 
 
 @step
-def _eligible(pairing: Pairing, row: int, first: int) -> Any:
+def first_bits(count: int) -> Any:
+    """Return a mask of a panel's first rows."""
+    return -1 if count >= PANEL else (1 << max(count, 0)) - 1
+
+
+@step
+def eligible(pairing: Pairing, row: int, first: int) -> Any:
     """Return a bit for each row of a panel that exists, and is not of the test row's group."""
     left = len(pairing.train.values) - first
-    present = -1 if left >= PANEL else (1 << left) - 1
+    present = first_bits(left)
     if len(pairing.test.groups) == 0:
         return present
     groups = simd.load_part(pairing.train.groups, first, PANEL, left)
-    return present & simd.nonzero(groups - simd.splat(pairing.test.groups[row], PANEL))
+    return present & simd.nonzero(groups - pairing.test.groups[row])
 
 
 @step
@@ -182,9 +266,9 @@ def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> in
         while hits:
             row = start + simd.lowest_bit(hits)
             hits &= hits - 1
-            mask = masks[row] & _eligible(pairing, row, first)
+            mask = masks[row] & eligible(pairing, row, first)
             while mask:
-                _enqueue(pairing, count, row, first + simd.lowest_bit(mask))
+                enqueue(pairing, count, row, first + simd.lowest_bit(mask))
                 mask &= mask - 1
                 count += 1
             if count > QUEUE_LENGTH - PANEL - LANES:

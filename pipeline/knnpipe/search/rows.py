@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.jit import kernel
+from knnpipe.jit import kernel, passed_whole
 from knnpipe.search import simd
 from knnpipe.search.metrics import Dot, Metric
 from knnpipe.search.rescore import LANES, pair_sums
@@ -13,6 +13,7 @@ from knnpipe.search.rescore import LANES, pair_sums
 NO_GROUPS = np.empty(0, np.int64)
 
 
+@passed_whole
 class Rows(NamedTuple):
     """Rows of finite floats, and what a search needs to know of each."""
 
@@ -22,8 +23,9 @@ class Rows(NamedTuple):
     groups: Array  # two rows of one group are never neighbours; empty if there are no groups
 
     def take(self, kept: Array) -> "Rows":
-        """Return a copy of the rows that a mask keeps."""
-        values, numbers, lengths = (array.compress(kept, axis=0) for array in self[:3])
+        """Return a copy of the rows that a mask keeps, or of those at some places."""
+        kept = np.flatnonzero(kept) if kept.dtype == bool else kept
+        values, numbers, lengths = (array.take(kept, axis=0) for array in self[:3])
         groups = self.groups[kept] if len(self.groups) else NO_GROUPS
         return Rows(_read_only(values), numbers, lengths, groups)
 

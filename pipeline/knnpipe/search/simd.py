@@ -1,8 +1,7 @@
-"""Vector values for Numba kernels: the only file that speaks LLVM.
+"""Vector values for Numba kernels. Only this file and instructions.py speak LLVM.
 
-A vector may be wider than the CPU's registers, since LLVM splits it. Everything here but
-`dot_bytes` compiles on any CPU. Indices count elements from the start of a C-ordered array, and
-nothing is bounds-checked.
+A vector may be wider than the CPU's registers, since LLVM splits it, so all this compiles on any
+CPU. Indices count elements from the start of a C-ordered array, and nothing is bounds-checked.
 """
 
 import operator
@@ -13,10 +12,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-
-from knnpipe.jit import cpu_has
-
-HAS_DOT_BYTES = cpu_has("avx512vnni")
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -36,13 +31,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _operation(define: Callable[..., Any]) -> Any:
+def operation(define: Callable[..., Any]) -> Any:
     """Make a kernel operation from a function that maps its argument types to (result, emit).
 
     `emit(builder, result_type, *values)` writes the IR, and gets arrays as pointers.
     """
 
-    def operation(_: Any, *arguments: Any) -> Any:
+    def typed(_: Any, *arguments: Any) -> Any:
         result, emit = define(*arguments)
 
         def codegen(context: Any, builder: Any, _: Any, packed: Any) -> Any:
@@ -59,11 +54,12 @@ def _operation(define: Callable[..., Any]) -> Any:
 
         return result(types.StarArgTuple.from_types(arguments)), codegen
 
-    operation.__name__ = define.__name__
-    return intrinsic(prefer_literal=True)(operation)
+    typed.__name__ = define.__name__
+    return intrinsic(prefer_literal=True)(typed)
 
 
-def _call(builder: Any, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
+def call(builder: Any, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
+    """Emit a call of one of LLVM's intrinsics."""
     kind = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, values, **options)
@@ -73,14 +69,16 @@ def _suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    """Emit a choice of lanes from two vectors."""
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
 
 
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
+def repeat(builder: Any, value: Any, lanes: int) -> Any:
+    """Emit a vector with a value in every lane."""
     vector = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
-    return _shuffle(builder, vector, vector, [0] * lanes)
+    return shuffle(builder, vector, vector, [0] * lanes)
 
 
 def _address(builder: Any, data: Any, index: Any, vector: ir.VectorType) -> Any:
@@ -89,24 +87,24 @@ def _address(builder: Any, data: Any, index: Any, vector: ir.VectorType) -> Any:
 
 def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
     numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
-    return builder.icmp_signed("<", numbers, _splat(builder, builder.trunc(count, _I32), lanes))
+    return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, _I32), lanes))
 
 
-@_operation
+@operation
 def splat(value: Any, lanes: Any) -> Any:
     """Repeat a number in every lane."""
     result = Vector(types.unliteral(value), lanes.literal_value)
-    return result, lambda builder, kind, value, _: _splat(builder, value, kind.count)
+    return result, lambda builder, kind, value, _: repeat(builder, value, kind.count)
 
 
-@_operation
+@operation
 def splat_like(vector: Any, value: Any) -> Any:
     """Repeat a number in as many lanes as a vector has."""
     result = Vector(types.unliteral(value), vector.lanes)
-    return result, lambda builder, kind, _, value: _splat(builder, value, kind.count)
+    return result, lambda builder, kind, _, value: repeat(builder, value, kind.count)
 
 
-@_operation
+@operation
 def load(array: Any, index: Any, lanes: Any) -> Any:
     """Read `lanes` elements."""
 
@@ -116,7 +114,7 @@ def load(array: Any, index: Any, lanes: Any) -> Any:
     return Vector(array.dtype, lanes.literal_value), emit
 
 
-@_operation
+@operation
 def load_part(array: Any, index: Any, lanes: Any, count: Any) -> Any:
     """Read at most `count` elements, and leave the other lanes zero."""
 
@@ -124,12 +122,12 @@ def load_part(array: Any, index: Any, lanes: Any, count: Any) -> Any:
         address = _address(builder, data, index, kind)
         wanted = _first_lanes(builder, count, kind.count)
         name = f"llvm.masked.load.{_suffix(kind)}.p0"
-        return _call(builder, name, kind, address, _I32(1), wanted, kind(None))
+        return call(builder, name, kind, address, _I32(1), wanted, kind(None))
 
     return Vector(array.dtype, lanes.literal_value), emit
 
 
-@_operation
+@operation
 def store(array: Any, index: Any, vector: Any) -> Any:
     """Write a vector's bytes from an element on."""
 
@@ -139,7 +137,7 @@ def store(array: Any, index: Any, vector: Any) -> Any:
     return types.none, emit
 
 
-@_operation
+@operation
 def store_part(array: Any, index: Any, vector: Any, count: Any) -> Any:
     """Write at most `count` lanes."""
 
@@ -147,23 +145,23 @@ def store_part(array: Any, index: Any, vector: Any, count: Any) -> Any:
         address = _address(builder, data, index, vector.type)
         wanted = _first_lanes(builder, count, vector.type.count)
         name = f"llvm.masked.store.{_suffix(vector.type)}.p0"
-        _call(builder, name, ir.VoidType(), vector, address, _I32(1), wanted)
+        call(builder, name, ir.VoidType(), vector, address, _I32(1), wanted)
 
     return types.none, emit
 
 
-@_operation
+@operation
 def prefetch(array: Any, index: Any) -> Any:
     """Start to bring an element's cache line in."""
 
     def emit(builder: Any, _: Any, data: Any, index: Any) -> None:
         address = builder.bitcast(builder.gep(data, [index]), _I8.as_pointer())
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 
     return types.none, emit
 
 
-@_operation
+@operation
 def convert(vector: Any, dtype: Any) -> Any:
     """Change each lane's type. Floats become integers by rounding to the nearest."""
     source, target = vector.element, dtype.instance_type
@@ -172,10 +170,9 @@ def convert(vector: Any, dtype: Any) -> Any:
         if source == target:
             return value
         if isinstance(source, types.Integer):
-            widen = builder.sitofp if isinstance(target, types.Float) else builder.trunc
-            return widen(value, kind)
+            return builder.sitofp(value, kind)
         if isinstance(target, types.Integer):
-            whole = _call(builder, f"llvm.rint.{_suffix(value.type)}", value.type, value)
+            whole = call(builder, f"llvm.rint.{_suffix(value.type)}", value.type, value)
             return builder.fptosi(whole, kind)
         resize = builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc
         return resize(value, kind)
@@ -184,60 +181,109 @@ def convert(vector: Any, dtype: Any) -> Any:
 
 
 def _define_arithmetic(symbol: Any, instruction: str) -> None:
+    """Let an operator take two vectors, or a vector and a number, which is cast to its lanes."""
+
     @type_callable(symbol)
     def _type(_: Any) -> Any:
-        return lambda left, right: left if isinstance(left, Vector) and left == right else None
+        def result(left: Any, right: Any) -> Any:
+            fits = left == right or isinstance(right, types.Number)
+            return left if isinstance(left, Vector) and fits else None
+
+        return result
 
     @lower_builtin(symbol, Vector, Vector)
-    def _emit(_: Any, builder: Any, signature: Any, values: Any) -> Any:
-        prefix = "f" if isinstance(signature.return_type.element, types.Float) else ""
-        return getattr(builder, prefix + instruction)(*values)
+    @lower_builtin(symbol, Vector, types.Number)
+    def _emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (vector, kind), (left, right) = signature.args, values
+        if kind != vector:
+            right = repeat(
+                builder, context.cast(builder, right, kind, vector.element), vector.lanes
+            )
+        prefix = "f" if isinstance(vector.element, types.Float) else ""
+        return getattr(builder, prefix + instruction)(left, right)
 
 
 _define_arithmetic(operator.add, "add")
 _define_arithmetic(operator.sub, "sub")
 _define_arithmetic(operator.mul, "mul")
 _define_arithmetic(operator.truediv, "div")
+_define_arithmetic(operator.and_, "and_")
+_define_arithmetic(operator.or_, "or_")
+_define_arithmetic(operator.lshift, "shl")
 
 
-@_operation
+@operation
 def multiply_add(left: Any, right: Any, addend: Any) -> Any:
     """Return left·right + addend, fused where the CPU can: for bounds, never for distances."""
-    return left, lambda b, kind, *values: _call(b, f"llvm.fmuladd.{_suffix(kind)}", kind, *values)
+    return left, lambda b, kind, *values: call(b, f"llvm.fmuladd.{_suffix(kind)}", kind, *values)
 
 
-@_operation
+@operation
 def absolute(vector: Any) -> Any:
     """Take each lane's magnitude."""
-    return vector, lambda b, kind, value: _call(b, f"llvm.fabs.{_suffix(kind)}", kind, value)
+    return vector, lambda b, kind, value: call(b, f"llvm.fabs.{_suffix(kind)}", kind, value)
 
 
-@_operation
+@operation
+def sqrt(vector: Any) -> Any:
+    """Take each lane's square root."""
+    return vector, lambda b, kind, value: call(b, f"llvm.sqrt.{_suffix(kind)}", kind, value)
+
+
+def _either(builder: Any, order: str, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(order, right, left), right, left)
+
+
+@operation
 def maximum(left: Any, right: Any) -> Any:
-    """Take the larger float in each lane."""
-    return left, lambda b, _, left, right: b.select(b.fcmp_ordered(">", right, left), right, left)
+    """Take the larger float in each lane, or the left one if either is NaN."""
+    return left, lambda builder, _, *values: _either(builder, ">", *values)
 
 
-@_operation
+@operation
+def minimum(left: Any, right: Any) -> Any:
+    """Take the smaller float in each lane, or the left one if either is NaN."""
+    return left, lambda builder, _, *values: _either(builder, "<", *values)
+
+
+@operation
+def clip(vector: Any, limit: Any) -> Any:
+    """Bring each lane within ±limit. A NaN becomes the limit."""
+
+    def emit(builder: Any, kind: Any, value: Any, limit: Any) -> Any:
+        limits = repeat(builder, builder.fptrunc(limit, kind.element), kind.count)
+        return _either(builder, ">", builder.fneg(limits), _either(builder, "<", limits, value))
+
+    return vector, emit
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, kind: Any, value: Any) -> Any:
+        intrinsic = f"llvm.vector.reduce.{name}.{_suffix(value.type)}"
+        return call(builder, intrinsic, kind, value, fastmath=("nnan", "nsz"))
+
+    return emit
+
+
+@operation
 def largest(vector: Any) -> Any:
     """Return the largest lane of floats, none of them NaN."""
-
-    def emit(builder: Any, kind: Any, value: Any) -> Any:
-        name = f"llvm.vector.reduce.fmax.{_suffix(value.type)}"
-        return _call(builder, name, kind, value, fastmath=("nnan",))
-
-    return vector.element, emit
+    return vector.element, _reduction("fmax")
 
 
-@_operation
+@operation
+def smallest(vector: Any) -> Any:
+    """Return the smallest lane of floats, none of them NaN."""
+    return vector.element, _reduction("fmin")
+
+
+@operation
 def total(vector: Any) -> Any:
-    """Add up the lanes, in any order."""
+    """Add up the lanes of floats, in any order."""
 
     def emit(builder: Any, kind: Any, value: Any) -> Any:
-        if isinstance(vector.element, types.Integer):
-            return _call(builder, f"llvm.vector.reduce.add.{_suffix(value.type)}", kind, value)
         name = f"llvm.vector.reduce.fadd.{_suffix(value.type)}"
-        return _call(builder, name, kind, kind(-0.0), value, fastmath=("reassoc",))
+        return call(builder, name, kind, kind(-0.0), value, fastmath=("reassoc",))
 
     return vector.element, emit
 
@@ -246,13 +292,13 @@ def _bits(builder: Any, flags: Any) -> Any:
     return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), _I64)
 
 
-@_operation
+@operation
 def not_above(left: Any, right: Any) -> Any:
     """Return a bit for each lane, set unless left > right. So a NaN sets its bit."""
     return types.int64, lambda b, _, *values: _bits(b, b.fcmp_unordered("<=", *values))
 
 
-@_operation
+@operation
 def above(left: Any, right: Any) -> Any:
     """Return a bit for each lane, set if left > right."""
 
@@ -264,7 +310,7 @@ def above(left: Any, right: Any) -> Any:
     return types.int64, emit
 
 
-@_operation
+@operation
 def select(bits: Any, if_set: Any, otherwise: Any) -> Any:
     """Take each lane from one of two vectors, as its bit says."""
 
@@ -276,59 +322,62 @@ def select(bits: Any, if_set: Any, otherwise: Any) -> Any:
     return if_set, emit
 
 
-@_operation
+@operation
 def nonzero(vector: Any) -> Any:
     """Return a bit for each lane of integers, set unless the lane is zero."""
     return types.int64, lambda b, _, value: _bits(b, b.icmp_signed("!=", value, value.type(None)))
 
 
-@_operation
+@operation
 def lowest_bit(bits: Any) -> Any:
     """Return the position of the lowest bit that is set."""
     return types.int64, lambda builder, _, value: builder.cttz(value, ir.IntType(1)(1))
 
 
-@_operation
+@operation
+def count_bits(bits: Any) -> Any:
+    """Return how many bits are set."""
+    return types.int64, lambda builder, _, value: builder.ctpop(value)
+
+
+@operation
+def shift_down(vector: Any) -> Any:
+    """Give each lane the value of the next."""
+    return vector, lambda b, kind, value: shuffle(b, value, value, range(1, kind.count + 1))
+
+
+def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    size = len(vectors)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        high = [size + lane if lane & bit else lane + bit for lane in range(size)]
+        vectors = [
+            shuffle(builder, vectors[n & ~bit], vectors[n | bit], high if n & bit else low)
+            for n in range(size)
+        ]
+    return vectors
+
+
+@operation
 def transpose(*rows: Any) -> Any:
     """Turn n vectors of n lanes, n a power of two, into the tuple of their columns."""
-    size = len(rows)
-
-    def emit(builder: Any, _: Any, *values: Any) -> Any:
-        vectors = list(values)
-        for bit in (1 << power for power in range(size.bit_length() - 1)):
-            low = [size + lane - bit if lane & bit else lane for lane in range(size)]
-            high = [size + lane if lane & bit else lane + bit for lane in range(size)]
-            vectors = [
-                _shuffle(builder, vectors[n & ~bit], vectors[n | bit], high if n & bit else low)
-                for n in range(size)
-            ]
-        return cgutils.pack_array(builder, vectors)
-
-    return types.UniTuple(rows[0], size), emit
+    result = types.UniTuple(rows[0], len(rows))
+    return result, lambda b, _, *values: cgutils.pack_array(b, _transposed(b, list(values)))
 
 
-@_operation
-def dot_bytes(sums: Any, unsigned_word: Any, signed_words: Any) -> Any:
-    """Add to each lane the dot product of a word's four bytes with the four bytes of that lane.
+@operation
+def transpose_square(array: Any, index: Any, side: Any) -> Any:
+    """Transpose side × side consecutive elements in place."""
+    size = side.literal_value
 
-    The sums wrap around, so only their final values need fit in 32 bits.
-    """
-    native = 16
+    def emit(builder: Any, _: Any, data: Any, index: Any, __: Any) -> None:
+        kind = ir.VectorType(
+            ir.FloatType() if array.dtype.bitwidth == 32 else ir.DoubleType(), size
+        )
+        starts = (builder.add(index, index.type(row * size)) for row in range(size))
+        places = [_address(builder, data, start, kind) for start in starts]
+        rows = [builder.load(place, align=1) for place in places]
+        for place, column in zip(places, _transposed(builder, rows), strict=True):
+            builder.store(column, place, align=1)
 
-    def emit(builder: Any, kind: Any, sums: Any, word: Any, words: Any) -> Any:
-        ints, octets = ir.VectorType(_I32, native), ir.VectorType(_I8, 4 * native)
-        unsigned = builder.bitcast(_splat(builder, word, native), octets)
-        parts = []
-        for first in range(0, kind.count, native):
-            lanes = range(first, first + native)
-            signed = builder.bitcast(_shuffle(builder, words, words, lanes), octets)
-            before = _shuffle(builder, sums, sums, lanes)
-            name = "llvm.x86.avx512.vpdpbusd.512"
-            parts.append(_call(builder, name, ints, before, unsigned, signed))
-        while len(parts) > 1:
-            lanes = range(2 * parts[0].type.count)
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [_shuffle(builder, *pair, lanes) for pair in pairs]
-        return parts[0]
-
-    return sums, emit
+    return types.none, emit

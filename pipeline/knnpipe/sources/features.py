@@ -74,6 +74,9 @@ def as_floats(
     valid = np.ones(len(values), bool)
     rows = np.require(values, dtype, ["C", "A"])
     if values.dtype.kind == "f":
+        with np.errstate(all="ignore"):  # one pass, where min and max would take two
+            if np.vdot(rows, rows).item() < LARGEST_VALUE**2 / 2:
+                return rows, valid
         limit, checked = LARGEST_VALUE, rows
     elif values.dtype.itemsize == 8:
         limit, checked = LARGEST_INTEGER, values

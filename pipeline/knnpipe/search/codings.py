@@ -1,0 +1,120 @@
+"""Stand-ins for rows, as 32-bit words that a CPU multiplies quickly, and the packing of rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnpipe.arrays import Array
+from knnpipe.jit import compile_methods, kernel, step
+from knnpipe.search import bound, instructions, simd
+from knnpipe.search.bound import PANEL, ROUNDOFF
+from knnpipe.search.frame import LANES, Frame, frame_columns
+from knnpipe.search.instructions import DOT, STRIP
+from knnpipe.search.rows import Rows
+
+CODES = DOT.codes if DOT else 1  # in a word
+OFFSET = DOT.offset if DOT else 0
+_BITS = 32 // CODES
+
+
+class _Fields(NamedTuple):
+    words: int  # of a row
+    largest: int  # the codes run from −largest − 1 to this
+
+
+@compile_methods
+class Floats(_Fields):
+    """Each value as float32. The other codings say how they differ from it."""
+
+    dtype = np.float32
+
+    def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
+        """Add the products of a test row's word with some train rows' words."""
+        return simd.multiply_add(simd.splat_like(words, word), words, sums)
+
+    def encode(self, values: Array, extremes: Any, frame: Frame, out: Array, at: int) -> Any:
+        """Write the words of 16 framed rows, and after them the value that their sums start from.
+
+        Return their scale, their distance from the rows, their squared norm, and the relative
+        error of a product.
+        """
+        squares = zeros = simd.splat(0.0, LANES)
+        for column in range(self.words):
+            floats = simd.load(values, column * LANES, LANES)
+            simd.store(out, at + column * STRIP, floats)
+            wide = simd.convert(floats, np.float64)
+            squares = simd.multiply_add(wide, wide, squares)
+        simd.store(out, at + self.words * STRIP, simd.convert(zeros, np.float32))
+        return zeros + 1, zeros, squares, self.words * ROUNDOFF / (1 - self.words * ROUNDOFF)
+
+
+class Differences(Floats):
+    """For Manhattan distance, which has no matrix product."""
+
+    def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
+        return sums + simd.absolute(words - word)
+
+
+class Integers(Floats):
+    """A scale times small whole numbers, whose products are exact."""
+
+    dtype = np.int32  # type: ignore[assignment]
+
+    def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
+        return instructions.dot(sums, word, words)
+
+    def encode(self, values: Array, extremes: Any, frame: Frame, out: Array, at: int) -> Any:
+        low, high = extremes
+        scale = simd.maximum(high / self.largest, low / (-1 - self.largest))
+        scale = simd.maximum(scale, simd.splat(np.float32(frame.least_scale), LANES))
+        inverse = simd.splat(np.float32(1), LANES) / scale
+        errors = no_errors = simd.splat(np.float32(0), LANES)
+        squares = sums = zeros = simd.splat(np.int32(0), LANES)
+        for place in range(self.words):
+            word, own_errors = zeros, no_errors
+            for part in range(CODES):
+                exact = simd.load(values, (place * CODES + part) * LANES, LANES)
+                codes = simd.convert(exact * inverse, np.int32)
+                error = exact - simd.convert(codes, np.float32) * scale
+                own_errors = simd.multiply_add(error, error, own_errors)
+                squares, sums = squares + codes * codes, sums + codes
+                word = word | ((codes & ((1 << _BITS) - 1)) << (part * _BITS))
+            simd.store(out, at + place * STRIP, word)
+            errors = errors + own_errors
+        simd.store(out, at + self.words * STRIP, sums * -OFFSET)  # takes off the test rows' offset
+        stretch, wide = 1 + 2 * (frame.metric.width + 2) * ROUNDOFF, simd.convert(scale, np.float64)
+        distance = simd.sqrt(simd.convert(errors, np.float64) * stretch)
+        return wide, distance, wide * wide * simd.convert(squares, np.float64), 0.0
+
+
+@step
+def _extremes(values: Array) -> Any:
+    low = high = simd.splat(np.float32(0), LANES)
+    for at in range(0, len(values), 2 * LANES):
+        one, other = simd.load(values, at, LANES), simd.load(values, at + LANES, LANES)
+        low = simd.minimum(low, simd.minimum(one, other))
+        high = simd.maximum(high, simd.maximum(one, other))
+    return low, high
+
+
+@kernel
+def pack_rows(
+    coding: Floats, rows: Rows, frame: Frame, strips: Array, terms: Array, values: Array
+) -> bool:
+    """Fill the words, as (strip, word, row), and the terms. `values` is scratch space.
+
+    Tell whether all the rows are below the ceiling. One with NaN is not.
+    """
+    huge = 0
+    for first in range(0, len(strips) * STRIP, LANES):
+        frame_columns(rows, first, frame, values)
+        low, high = _extremes(values)
+        at = first // STRIP * strips.shape[1] * STRIP + first % STRIP
+        stand_in = coding.encode(values, (low, high), frame, strips, at)
+        peak = simd.maximum(high, simd.absolute(low))
+        is_huge = simd.above(peak, simd.splat_like(peak, np.float32(bound.CEILING)))
+        bound.set_terms(terms, first, stand_in, is_huge, frame.rotation > 0)
+        huge |= is_huge
+    for first in range(0, len(strips) * STRIP, PANEL):
+        bound.set_panel_terms(frame.metric, terms, first, len(rows.values) - first)
+    return huge == 0
