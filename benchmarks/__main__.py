@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import commands, from_zarr, in_memory, ladder, long_runs, readers
+from benchmarks import commands, from_zarr, in_memory, ladder, long_runs, readers, serial
 from benchmarks.cases import CASES
 from benchmarks.processes import best_environment
 
@@ -20,6 +20,9 @@ SECTIONS = {
     "commands": commands.others,
     "ladder": ladder.report,
     "from-zarr": from_zarr.against_faiss,
+    "chunks": from_zarr.chunks_and_caps,
+    "small-jobs": from_zarr.small_jobs,
+    "serial": serial.report,
     "growth": from_zarr.growth,
     "memory": from_zarr.memory,
     "readers": readers.throughput,

@@ -22,7 +22,7 @@ def _spin(words, rows, turns):
 
 
 def operations_per_second():
-    """Return the best rate of the bare instruction on one core, times the cores; None without one."""
+    """Return the best rate of the 8-bit instruction on one core, times the cores, if it has one."""
     if DOT is None or DOT.codes != 4:
         return None
     words, turns, seconds = aligned_empty((STRIP,), np.int32), 10**7, []

@@ -1,5 +1,6 @@
 """Whole processes, from zstd Zarr to labels on disk: speed, growth with size, and peak memory."""
 
+import functools
 import statistics
 import sys
 import tempfile
@@ -12,18 +13,21 @@ from benchmarks.processes import KNNPIPE, measure
 
 WIDTH, K, CAP = 128, 10, "512MiB"
 ROW_CHUNKS = (8192, WIDTH)
+SHARDS = (65_536, WIDTH)
 SIX_GB_ROWS = 12_000_000
-ROUNDS = 5
 
 
-def store(folder, rows, chunks=ROW_CHUNKS, seed=0):
+def store(folder, rows, chunks=ROW_CHUNKS, seed=0, shards=None):
     """Return a group of standard normal float32 rows and ten classes, made on first use."""
     path = Path(folder, f"{rows}-{'default' if chunks == 'auto' else chunks[0]}-{seed}.zarr")
     if not path.exists():
         draft, random = path.with_suffix(".draft"), np.random.default_rng(seed)
         group = zarr.open_group(draft, mode="w")
-        features = group.create_array("X", shape=(rows, WIDTH), dtype="float32", chunks=chunks)
-        step = features.chunks[0] * max(1, 200_000 // features.chunks[0])
+        features = group.create_array(
+            "X", shape=(rows, WIDTH), dtype="float32", chunks=chunks, shards=shards
+        )
+        height = (shards or features.chunks)[0]
+        step = height * max(1, 200_000 // height)
         for start in range(0, rows, step):
             count = min(step, rows - start)
             features[start : start + count] = random.standard_normal((count, WIDTH), np.float32)
@@ -44,19 +48,29 @@ def medians(usages):
 
 
 def against_faiss(folder):
-    train, test = store(folder, 1_000_000), store(folder, 10_000, seed=1)
-    ours, theirs = Path(folder, "knnpipe.zarr"), Path(folder, "faiss.zarr")
-    script = sys.executable, Path(__file__).with_name("faiss_stream.py"), train, test, theirs, K
-    turns = [(predict(train, test, ours), measure(*script)) for _ in range(ROUNDS + 1)][1:]
-    (our_seconds, our_peak), (their_seconds, their_peak) = map(medians, zip(*turns, strict=True))
-    agree = np.mean(zarr.open_array(ours / "labels")[:] == zarr.open_array(theirs)[:])
-    yield "| 10,000 × 1,000,000 × 128, k = 10 | time | peak memory |"
-    yield "| --- | ---: | ---: |"
-    yield f"| `knnpipe predict` | {our_seconds:.2f} s | {our_peak:.0f} MiB |"
-    yield f"| FAISS streaming script | {their_seconds:.2f} s | {their_peak:.0f} MiB |"
-    yield f"| ratio | **{their_seconds / our_seconds:.1f}×** | |"
-    yield ""
-    yield f"The two agree on {agree:.2%} of the labels."
+    train, paths = (
+        store(folder, 1_000_000),
+        [Path(folder, f"{n}.zarr") for n in ("knnpipe", "faiss")],
+    )
+    yield "| test × train rows | knnpipe | peak | FAISS script | peak | ratio | same labels |"
+    yield "| --- |" + " ---: |" * 6
+    for rows, rounds in [(10_000, 3), (100_000, 1)]:
+        test = store(folder, rows, seed=1)
+        script = (
+            sys.executable,
+            Path(__file__).with_name("faiss_stream.py"),
+            train,
+            test,
+            paths[1],
+            K,
+        )
+        predict(train, store(folder, 16, seed=1), paths[0])  # fills the page cache, and compiles
+        turns = [(predict(train, test, paths[0]), measure(*script)) for _ in range(rounds)]
+        usages = list(map(medians, zip(*turns, strict=True)))
+        cells = " | ".join(f"{seconds:.2f} s | {peak:.0f} MiB" for seconds, peak in usages)
+        agree = np.mean(zarr.open_array(paths[0] / "labels")[:] == zarr.open_array(paths[1])[:])
+        ratio = usages[1][0] / usages[0][0]
+        yield f"| {rows:,} × 1,000,000 | {cells} | **{ratio:.1f}×** | {agree:.2%} |"
 
 
 def growth(folder):
@@ -81,3 +95,56 @@ def memory(folder):
                 flags = Path(folder, "knnpipe.zarr"), "--memory", CAP
                 usage = predict(*inputs, *flags, NUMBA_CACHE_DIR=cold)
             yield f"| {size} | {layout} | {usage.mebibytes:.0f} MiB | {usage.seconds:.0f} s |"
+
+
+def _turns(calls, rounds=3):
+    """Return the median seconds of each call, after one run of each to warm up."""
+    return medians([[call().seconds for call in calls] for _ in range(rounds + 1)][1:])
+
+
+def chunks_and_caps(folder):
+    test, out = store(folder, 10_000, seed=1), Path(folder, "knnpipe.zarr")
+    runs = {
+        "chunks of 8,192 rows": [store(folder, 1_000_000)],
+        f"the same, with `--memory {CAP}`": [store(folder, 1_000_000), "--memory", CAP],
+        "Zarr's default chunks": [store(folder, 1_000_000, "auto")],
+        "chunks of 1,024 rows in shards of 65,536": [
+            store(folder, 1_000_000, (1024, WIDTH), 0, SHARDS)
+        ],
+        "chunks of 256 rows": [store(folder, 1_000_000, (256, WIDTH))],
+    }
+    times = _turns(
+        [functools.partial(predict, train, test, out, *flags) for train, *flags in runs.values()]
+    )
+    yield "| 10,000 × 1,000,000 × 128 | time | against the first |"
+    yield "| --- | ---: | ---: |"
+    for name, seconds in zip(runs, times, strict=True):
+        yield f"| {name} | {seconds:.2f} s | {seconds / times[0] - 1:+.0%} |"
+
+
+_READ = """import sys, zarr
+rows = zarr.open_array(sys.argv[1] + "/X", mode="r")
+for start in range(0, rows.shape[0], 131072):
+    rows[start : start + 131072]"""
+_SKLEARN = """import sys, zarr
+from sklearn.neighbors import KNeighborsClassifier
+train, test = (zarr.open_group(path, mode="r") for path in sys.argv[1:3])
+labels = KNeighborsClassifier(10).fit(train["X"][:], train["y"][:]).predict(test["X"][:])
+zarr.create_array(sys.argv[3], data=labels, overwrite=True)"""
+
+
+def small_jobs(folder):
+    out, other = Path(folder, "knnpipe.zarr"), Path(folder, "sklearn.zarr")
+    large, few = store(folder, SIX_GB_ROWS), store(folder, 16, seed=1)
+    tiny = store(folder, 1000), store(folder, 1000, seed=1)
+    races = {
+        ("16 × 12,000,000 (6 GB)", "reading the store with Zarr"): ((large, few), (_READ, large)),
+        ("1,000 × 1,000", "a scikit-learn script"): (tiny, (_SKLEARN, *tiny, other)),
+    }
+    yield "| test × train rows | time | beside | time | time over its time |"
+    yield "| --- | ---: | --- | ---: | ---: |"
+    for (name, peer), (inputs, script) in races.items():
+        ours = functools.partial(predict, *inputs, out)
+        times = _turns([ours, functools.partial(measure, sys.executable, "-c", *script)])
+        own, theirs = times
+        yield f"| {name} | {own:.2f} s | {peer} | {theirs:.2f} s | {own / theirs:.2f} |"

@@ -39,7 +39,7 @@ def _ask(process, request):
 
 
 def _judge(case):
-    """Return a function that gives the share of sampled rows with the float64 oracle's neighbours."""
+    """Return a function that gives the share of sampled rows with the oracle's neighbours."""
     train, test = case.arrays()
     distances = cdist(test[checked_rows(len(test))], train)
     kth = np.partition(distances, case.k - 1, axis=1)[:, case.k - 1].copy()

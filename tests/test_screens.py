@@ -1,5 +1,9 @@
 """The bound itself: a screen lets every tie through, and little else."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,14 +11,17 @@ from hypothesis import strategies as st
 
 import knnpipe
 import oracle
-from helpers import normal, open_result, summary_of, write_group
+from helpers import ROOT, normal
+from knnpipe.jit import cpu_has
 from knnpipe.search import band as bands
-from knnpipe.search.choosing import screens_for
-from knnpipe.search.rescore import RESCORED
+from knnpipe.search.choosing import Chooser, screens_for
 from knnpipe.search.heaps import Heaps
+from knnpipe.search.instructions import DOT
 from knnpipe.search.metrics import METRICS, Metric
+from knnpipe.search.rescore import RESCORED
 from knnpipe.search.rows import rows_for
 
+needs_integers = pytest.mark.skipif(DOT is None, reason="this CPU has no integer dot product")
 LAST_ROW = np.iinfo(np.int64).max
 
 
@@ -82,10 +89,94 @@ def test_ordinary_data_keeps_the_cheapest_screen():
     assert result.summary["screen"] == screens_for(Metric(64))[0].name
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_cpu_without_vector_extensions_gives_the_same_bits(data, dtype):
-    train = data.train.astype(dtype)[:, :7]
-    write_group("train.zarr", train)
-    command = ["neighbors", "--train", "train.zarr", "--out", "nn.zarr", "-k", 9]
-    assert summary_of(*command, NUMBA_CPU_NAME="generic")["screen"] == "float32"
-    oracle.assert_neighbors(open_result("nn.zarr"), train, None, 9)
+def rescored_for_each_row(monkeypatch, train, test, **options):
+    """Check a search against the oracle, and return its result and how hard it had to work."""
+    counts, observe = [], Chooser.observe
+    monkeypatch.setattr(
+        Chooser, "observe", lambda *seen: counts.append(seen[-1][RESCORED]) or observe(*seen)
+    )
+    result = knnpipe.neighbors(train, test, k=10, workers=1, **options)
+    oracle.assert_neighbors(result, train, test, 10, **options)
+    return result, sum(counts) / len(test)
+
+
+@needs_integers
+def test_outlying_columns_are_rotated_away(monkeypatch):
+    rows = normal(10_060, 200) * np.float32([60, 60] + [1] * 198)
+    result, rescored = rescored_for_each_row(monkeypatch, rows[60:], rows[:60])
+    assert result.summary["screen"].startswith("int")
+    assert rescored < 120  # 700 without
+
+
+@needs_integers
+def test_bytes_are_not_rounded(monkeypatch):
+    rows = np.random.default_rng(0).integers(256, size=(1060, 1000), dtype=np.uint8)
+    assert rescored_for_each_row(monkeypatch, rows[60:], rows[:60])[1] < 14  # 28 if they are
+
+
+def test_few_effective_dimensions_go_to_the_tree(monkeypatch):
+    rows = normal(70_000, 12) * np.float32([1e4, 3e3] + [1] * 10)
+    result = knnpipe.neighbors(rows[10_000:], rows[:10_000], k=3, workers=1)
+    assert result.summary["screen"] == "tree"
+    np.testing.assert_array_equal(
+        result.indices[:99], oracle.nearest(rows[10_000:], rows[:99], 3)[0]
+    )
+
+
+def test_copies_of_a_row_stop_being_rescored(screen, small_pieces, monkeypatch):
+    rows = np.tile(normal(3, 20), (5000, 1))
+    assert rescored_for_each_row(monkeypatch, rows, rows[:30])[1] < 500  # of 5,000
+
+
+@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("k", [1, 7, 60, 200])
+def test_a_guess_that_is_too_near_loses_no_neighbour(screen, name, k):
+    """Rows beyond the ceiling, and zero rows for cosine, seem nearer to a screen than they are."""
+    train, test = normal(3000, 5), normal(40, 5, seed=1)
+    train[1::7], test[:20] = train[1::7] * 1e20, test[:20] * 1e20
+    train[2::9] = test[-1] = 0
+    result = knnpipe.neighbors(train, test, k=k, metric=name)
+    oracle.assert_neighbors(result, train, test, k, metric=name)
+
+
+@pytest.mark.parametrize("k", [3, 40, 1600])
+def test_rows_from_far_to_near_and_a_huge_k(screen, small_pieces, k):
+    train = normal(2000, 4) + np.linspace(30, 0, 2000, dtype=np.float32)[:, None]
+    oracle.assert_neighbors(knnpipe.neighbors(train, train[-20:], k=k), train, train[-20:], k)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_packing_notices_an_invalid_value_in_any_column(screen, small_pieces, value, metric):
+    for column in (0, 16, 20):
+        train, test = normal(900, 21) * np.float32([50] + [1] * 20), normal(9, 21, seed=1)
+        train[777, column] = value
+        with pytest.raises(knnpipe.InputError, match="Row 777 "):
+            knnpipe.neighbors(train, test, metric=metric)
+
+
+CPUS = {
+    "avxvnni": ("alderlake", "+avx2,+fma,+avxvnni", "int8"),
+    "avx512bw": ("skylake-avx512", "+avx512f,+avx512bw,+avx512dq,+avx512vl", "int16"),
+    "avx2": ("haswell", "+avx2,+fma", "int16"),
+    "sse2": ("generic", "", "float32"),
+}
+
+
+@pytest.mark.parametrize("feature", CPUS)
+def test_each_instruction_set_gives_the_same_bits(feature):
+    if not cpu_has(feature):
+        pytest.skip(f"this CPU has no {feature}")
+    name, features, screen = CPUS[feature]
+    script = """import knnpipe, oracle, test_exactness
+for rows in test_exactness.HARD.values():
+    train, test = rows[:-40][-3000:], rows[-40:]
+    if rows.dtype != "float64":
+        oracle.assert_neighbors(knnpipe.neighbors(train, test, k=10), train, test, 10)
+print(knnpipe.neighbors(test_exactness.normal(500, 9)).summary["screen"])"""
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-c", script]
+    assert (
+        subprocess.check_output(command, env=environment, cwd=ROOT / "tests", text=True)
+        == f"{screen}\n"
+    )

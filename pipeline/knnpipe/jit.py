@@ -16,15 +16,18 @@ import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
-from numba.core import serialize, types
+from numba.core import serialize
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.registry import cpu_target
-from numba.core.types.containers import BaseNamedTuple
+from numba.core.types.containers import BaseNamedTuple, NamedTuple
+from numba.core.types.misc import unliteral
 from numba.extending import models, overload_method, register_model, typeof_impl
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,14 +48,34 @@ def kernel(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
+class _LinkedOnly(JITCodeLibrary):
+    """Code that is optimised and assembled once, within a kernel, and not at each level of calls."""
+
+    codegen = SimpleNamespace(set_env=lambda *_: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+
+class _ForKernels(Compiler):
+    def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
+        super().__init__(typing, target, _LinkedOnly(target.codegen(), "routine"), *rest)
+
+
 def routine(function: Function, **flags: bool) -> Function:
     """Compile a function that only kernels call."""
-    dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, **flags)(function)
+    dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, pipeline_class=_ForKernels, **flags)(
+        function
+    )
     template = dispatcher.get_call_template
     # Numba would compile it again for each constant that it is called with.
-    dispatcher.get_call_template = lambda args, kws: template(
-        tuple(map(types.unliteral, args)), kws
-    )
+    dispatcher.get_call_template = lambda args, kws: template(tuple(map(unliteral, args)), kws)
     return cast(Function, dispatcher)
 
 
@@ -70,7 +93,12 @@ def compile_methods(base: Class) -> Class:
             is_ours = issubclass(self.instance_class, base)
             return getattr(self.instance_class, name) if is_ours else None
 
-        options = {**_FLAGS, "forceinline": True}
+        options = {
+            **_FLAGS,
+            "forceinline": True,
+            "no_cpython_wrapper": True,
+            "pipeline_class": _ForKernels,
+        }
         overload_method(BaseNamedTuple, name, jit_options=options)(choose)
 
     for name, member in vars(base).items():
@@ -79,7 +107,7 @@ def compile_methods(base: Class) -> Class:
     return base
 
 
-class _Whole(types.NamedTuple):
+class _Whole(NamedTuple):
     """The Numba type of a named tuple that is a single argument."""
 
 
@@ -96,7 +124,7 @@ class _WholeModel(models.TupleModel):
 
 
 def passed_whole(record: Class) -> Class:
-    """Spare Numba taking a named tuple of many arrays apart at each call, which is slow to compile."""
+    """Spare Numba taking a large named tuple apart at each call, which is slow to compile."""
     typeof_impl.register(record)(lambda value, _: _Whole(list(map(numba.typeof, value)), record))
     return record
 

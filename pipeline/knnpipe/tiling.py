@@ -35,7 +35,8 @@ class Patch(NamedTuple):
     def of(self, values: Array, first_row: int) -> Array:
         """Return a view of the rows that are inside, in the shape of their box."""
         whole = values[as_slice(self.rows, first_row)].reshape(self.shape + values.shape[1:])
-        return whole[index_of([range(len(span)) for span in self.box])]
+        inside: Array = whole[index_of([range(len(span)) for span in self.box])]
+        return inside
 
 
 @dataclass(frozen=True)

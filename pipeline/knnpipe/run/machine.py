@@ -1,6 +1,7 @@
 """What this machine, or this container, has to offer."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -86,8 +87,13 @@ def free_memory(*, is_program: bool) -> int:
     import psutil
 
     held = psutil.Process().memory_info().rss
-    free = min([psutil.virtual_memory().available, *(cap - held for cap in cgroup_limits())])
+    free = min([psutil.virtual_memory().available, *(cap - held for cap in _own_limits())])
     return int(_SHARE_OF_FREE * max(free, 0)) + (held if is_program else 0)
+
+
+@functools.cache
+def _own_limits() -> list[int]:
+    return list(cgroup_limits())
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:

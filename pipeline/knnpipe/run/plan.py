@@ -20,7 +20,7 @@ from knnpipe.search.instructions import TILE
 from knnpipe.sources.source import Layout
 
 _BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # as float32; it is rescored from the last-level cache
-_GROUP_ROWS = 4128  # enough for each call of a kernel to outweigh the Python around it
+_GROUP_ROWS = 16_512  # enough for each call of a kernel to outweigh the Python around it
 _SHARE_ROWS = (1 << 10, 1 << 16)  # test rows in a task: enough to repay packing, few enough to stop
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing
 _FEW_TEST_ROWS = 256
@@ -124,6 +124,10 @@ def _generous_to_lean(shape: Shape, threads: int) -> Iterator[tuple[int, int]]:
     is_plenty = train.rows * train.row_bytes > 4 * threads * larger
     if train.in_memory and shape.test.rows < _FEW_TEST_ROWS and is_plenty:
         yield threads, larger  # or Python would take longer over each block than the kernels do
+    # Many threads mean small groups, so blocks must grow, or the threads would queue for the GIL.
+    for times in (8, 4, 2):
+        if 4 * times <= threads and train.rows * train.row_bytes > times * _BLOCK_BYTES[0]:
+            yield threads, times * _BLOCK_BYTES[0]
     yield from ((threads, block_bytes) for block_bytes in _BLOCK_BYTES)
     yield from ((fewer, _BLOCK_BYTES[-1]) for fewer in range(threads - 1, 0, -1))
 
@@ -164,6 +168,7 @@ class _Sizes:
         shape, width = self.shape, self.shape.train.width
         rows = min(shape.chunk_rows, shape.test.rows)
         searching = self.block_rows * (width * (shape.block_copies * shape.itemsize + 8) + 96)
+        searching += 40 * min(_GROUP_ROWS, shape.test.rows)  # gates, masks and guesses
         searching += sample_rows(width) * 32 * width  # the sample for a frame
         if shape.is_matrix:  # a tile is spread out, padded and checksummed; BLAS has its buffers
             return self.threads * (searching + 5 * 8 * rows * self.block_rows + 4 * MIB)
@@ -205,8 +210,9 @@ class _Sizes:
         shape = self.shape
         if shape.is_matrix:
             return shape.chunk_rows
-        # With two groups for each thread, one is nearly always free.
-        for_threads = ceil_divide(band_rows, 2 * self.threads if self.threads > 1 else 1)
+        # With some groups to spare, one is nearly always free.
+        spare = 2 + self.threads // 8 if self.threads > 1 else 0
+        for_threads = ceil_divide(band_rows, self.threads + spare)
         rows = min(_GROUP_ROWS, for_threads)
         # A group is converted in the same scratch space as a block.
         fitting = self.block_bytes // (4 * shape.test.width)

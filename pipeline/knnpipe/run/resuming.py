@@ -87,7 +87,7 @@ class Pace:
         """Tell whether to save, given how much of this run's work is done."""
         now, (least, most) = time.monotonic(), _SECONDS_BETWEEN_SAVES
         projected = (now - self._started) / max(share_done, 1e-12)
-        wait = min(max(least, projected / _SAVES_IN_A_JOB, 20 * self._save_seconds), most)
+        wait = min(max(least, projected / _SAVES_IN_A_JOB, 60 * self._save_seconds), most)
         return now - self._last_save > wait
 
     def has_saved(self, seconds: float = 0.0) -> None:

@@ -70,14 +70,16 @@ class Threads:
         self._pool, self._count, self._most_consumers = pool, count, most_consumers
 
     def _compute(self, graph: Graph, keys: list[Any]) -> Sequence[Any]:
-        get = dask.local.get_sync
-        if self._pool:  # with tasks queued, a thread does not idle while Dask picks its next
-            get = functools.partial(dask.local.get_async, self._pool.submit, 2 * self._count)
-        values: Sequence[Any] = get(graph, keys, callbacks=())
+        assert self._pool is not None
+        # With tasks queued, a thread does not idle while Dask picks its next.
+        submit, in_flight = self._pool.submit, 2 * self._count
+        values: Sequence[Any] = dask.local.get_async(submit, in_flight, graph, keys, callbacks=())
         return values
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
         """Call a function on each item."""
+        if self._pool is None:
+            return list(map(function, items))
         values: list[Value] = []
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, _GRAPH_TASKS)):
@@ -95,6 +97,10 @@ class Threads:
         in_order: bool = False,
     ) -> None:
         """Read each window once, and give each of its pieces to each consumer."""
+        if self._pool is None:  # one thread needs no graph, which would double a small job's time
+            for window in windows:
+                _hand_all(consumers, reading, window, source.read(window))
+            return
         remaining, is_split = iter(windows), reading.strips > 1
         shape, count = (reading.window_rows, source.width), reading.windows * is_split
         buffers = [np.empty(shape, source.dtype) for _ in range(count)]
@@ -144,6 +150,11 @@ class Threads:
 def _after(keys: list[Any], function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
     """Make a task that waits for other tasks, but takes nothing from them."""
     return lambda _: function(*arguments), keys
+
+
+def _hand_all(consumers: Sequence[Consumer], reading: Reading, window: range, rows: Array) -> None:
+    for piece, consumer in itertools.product(reading.pieces_of(window), consumers):
+        _hand(consumer, window, piece, rows, None)
 
 
 def _hand(consumer: Consumer, window: range, piece: range, rows: Array, _: Any) -> None:

@@ -5,13 +5,15 @@ proves that a pair cannot be among the k nearest. Every other pair is *rescored*
 float64 and offered to a heap. The answer therefore never depends on the screen, which is free to
 use the cheapest arithmetic that has an error bound.
 
-    band      the test rows held at once; threads pass blocks of train rows through it
-    screen    the interface; int8_screen, float_screen and manhattan_screen implement it
-    bound     the test that every screen applies
-    metrics   each metric's sum, and its part in that test
-    rows      rows that are ready to be compared; scaling standardises them
-    rescore   the direct distance, for the survivors
-    heaps     the streaming top-k
-    matrix    tiles of the full distance matrix
-    simd      the vector operations that the kernels are written in
+    band          the test rows held at once; threads pass blocks of train rows through it
+    screen        the interface; tile_screens and tree_screen implement it, and choosing picks one
+    frame         how screens see rows; codings packs them into words
+    tiles         the kernel that goes through all pairs; instructions fits it to the CPU
+    bound         the test that it applies
+    metrics       each metric's sum, and its part in that test
+    rows          rows that are ready to be compared; scaling standardises them
+    rescore       the direct distance, for the survivors
+    heaps         the streaming top-k
+    matrix        tiles of the full distance matrix
+    simd          the vector operations that the kernels are written in
 """

@@ -65,7 +65,7 @@ class Band:
         test_rows, screen = sum(len(group.rows.values) for group in groups), None
         with contextlib.closing(_as_they_come_free(groups if block_rows else [])) as free:
             for group in free:
-                if (chosen := self.chooser.choose(test_rows, block_rows, screen)) is not screen:
+                if (chosen := self.chooser.choose(test_rows, block, screen)) is not screen:
                     if not (is_checked or (chosen.checks_values and chosen in self._frames)):
                         return False
                     screen, frame = chosen, self._frame_for(chosen, block)
@@ -81,8 +81,9 @@ class Band:
                 chosen.scan(
                     group.packed[chosen].values, train.values, pairing, self._probed(group, block)
                 )
-                self.chooser.observe(chosen, rows, block_rows, pairing.counts)
-                group.turnover = pairing.counts[ENTERED] / (rows * self.heaps.distances.shape[1])
+                counts = pairing.counts.tolist()
+                self.chooser.observe(chosen, rows * block_rows, counts)
+                group.turnover = counts[ENTERED] / (rows * self.heaps.distances.shape[1])
         return is_checked
 
     def _probed(self, group: _Group, block: Rows) -> int:
@@ -99,8 +100,6 @@ class Band:
         self, group: _Group, screen: Screen, block: Rows, train: Packed, frame: Frame
     ) -> Pairing:
         padded = len(group.rows.values) + TILE
-        guesses = np.empty((padded, 2))
-        guesses[:, 0], guesses[:, 1] = -np.inf, np.inf
         return Pairing(
             metric=self._metric,
             test=group.rows,
@@ -110,11 +109,11 @@ class Band:
             unit=float(frame.unit),
             distances=self.heaps.distances,
             indices=self.heaps.indices,
-            gates=np.zeros((padded, 4), np.float32),
+            gates=np.empty((padded, 4), np.float32),
             masks=np.empty(padded, np.int64),
             queue=np.empty((QUEUE_LENGTH, 2), np.int64),
             sums=np.empty(QUEUE_LENGTH),
-            guesses=guesses,
+            guesses=np.empty((padded, 2)),
             counts=np.zeros(3, np.int64),
         )
 

@@ -32,14 +32,17 @@ class Floats(_Fields):
         """Add the products of a test row's word with some train rows' words."""
         return simd.multiply_add(simd.splat_like(words, word), words, sums)
 
-    def encode(self, values: Array, extremes: Any, frame: Frame, out: Array, at: int) -> Any:
+    def encode(
+        self, values: Array, extremes: Any, frame: Frame, out: Array, at: int, ahead: Any
+    ) -> Any:
         """Write the words of 16 framed rows, and after them the value that their sums start from.
 
         Return their scale, their distance from the rows, their squared norm, and the relative
-        error of a product.
+        error of a product. Meanwhile, fetch the next rows, which start at the place `ahead`.
         """
         squares = zeros = simd.splat(0.0, LANES)
         for column in range(self.words):
+            simd.prefetch(ahead[0], ahead[1] + column * LANES)
             floats = simd.load(values, column * LANES, LANES)
             simd.store(out, at + column * STRIP, floats)
             wide = simd.convert(floats, np.float64)
@@ -63,7 +66,9 @@ class Integers(Floats):
     def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
         return instructions.dot(sums, word, words)
 
-    def encode(self, values: Array, extremes: Any, frame: Frame, out: Array, at: int) -> Any:
+    def encode(
+        self, values: Array, extremes: Any, frame: Frame, out: Array, at: int, ahead: Any
+    ) -> Any:
         low, high = extremes
         scale = simd.maximum(high / self.largest, low / (-1 - self.largest))
         scale = simd.maximum(scale, simd.splat(np.float32(frame.least_scale), LANES))
@@ -73,6 +78,7 @@ class Integers(Floats):
         for place in range(self.words):
             word, own_errors = zeros, no_errors
             for part in range(CODES):
+                simd.prefetch(ahead[0], ahead[1] + (place * CODES + part) * LANES)
                 exact = simd.load(values, (place * CODES + part) * LANES, LANES)
                 codes = simd.convert(exact * inverse, np.int32)
                 error = exact - simd.convert(codes, np.float32) * scale
@@ -110,7 +116,8 @@ def pack_rows(
         frame_columns(rows, first, frame, values)
         low, high = _extremes(values)
         at = first // STRIP * strips.shape[1] * STRIP + first % STRIP
-        stand_in = coding.encode(values, (low, high), frame, strips, at)
+        ahead = rows.values, (first + 2 * LANES) * frame.metric.width
+        stand_in = coding.encode(values, (low, high), frame, strips, at, ahead)
         peak = simd.maximum(high, simd.absolute(low))
         is_huge = simd.above(peak, simd.splat_like(peak, np.float32(bound.CEILING)))
         bound.set_terms(terms, first, stand_in, is_huge, frame.rotation > 0)

@@ -110,7 +110,6 @@ def frame_columns(rows: Rows, first: int, frame: Frame, out: Array) -> None:
     for lane in range(LANES):
         row = min(first + lane, len(rows.values) - 1)
         for column in range(0, whole, LANES):
-            simd.prefetch(rows.values, (row + LANES) * width + column)
             simd.store(out, (column + lane) * LANES, _framed(rows, row, frame, column, LANES))
         if whole < width:
             simd.store(out, (whole + lane) * LANES, _framed(rows, row, frame, whole, width - whole))

@@ -15,7 +15,7 @@ from knnpipe.search import simd
 
 NO_ROW = -1
 _LANES = 8
-_MOST_IN_ORDER = 1024  # measured: beyond it, sifting is faster
+_MOST_IN_ORDER = 1536  # measured: beyond it, sifting is faster
 
 
 class Heaps(NamedTuple):

@@ -47,6 +47,14 @@ class Pairing(NamedTuple):
 
 
 @step
+def begin(pairing: Pairing) -> None:
+    """Clear the scratch space."""
+    for row in range(len(pairing.guesses)):
+        pairing.guesses[row, 0], pairing.guesses[row, 1] = -np.inf, np.inf
+        set_gate(pairing.gates, row, (0.0, 0.0, 0.0, 0.0))
+
+
+@step
 def distance_to_beat(pairing: Pairing, row: int) -> Any:
     """Return the distance beyond which no train row counts; −infinity if none can at all."""
     heap = np.uintp(pairing.test.numbers[np.uintp(row)])
@@ -219,14 +227,14 @@ def rescore_queue(pairing: Pairing, count: int) -> None:
         simd.store(pairing.sums, first, pair_sums(metric, test, train, queue, first))
     entered = 0
     for pair in range(count):
-        row, other = np.uintp(queue[pair, 0]), np.uintp(queue[pair, 1])
+        row, other = queue[pair, 0], queue[pair, 1]
         distance = reported(metric, pairing.sums[pair], test.lengths[row], train.lengths[other])
-        heap, index = np.uintp(test.numbers[row]), train.numbers[other]
+        heap, index = test.numbers[row], train.numbers[other]
         is_due = (pairing.guesses[row, 0] < distance) & (distance <= pairing.guesses[row, 1])
-        if is_due and offer(pairing.distances, pairing.indices, np.intp(heap), distance, index):
+        if is_due and offer(pairing.distances, pairing.indices, heap, distance, index):
             entered += 1
             if pairing.distances[heap, 0] <= pairing.guesses[row, 1]:
-                _reset_gate(pairing, np.intp(row))
+                _reset_gate(pairing, row)
     pairing.counts[ENTERED] += entered
 
 

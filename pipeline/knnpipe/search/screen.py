@@ -40,8 +40,8 @@ class Screen(ABC):
         """Tell whether this CPU can run the screen for this metric and width."""
 
     @abstractmethod
-    def costs(self, width: int, block_rows: int) -> Costs:
-        """Return what it takes, besides rescoring."""
+    def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
+        """Return what it takes, besides rescoring, if so many columns set near rows apart."""
 
     def fit(self, frame: Frame, sample: Rows) -> Frame:
         """Return the variant of a frame that suits it best."""

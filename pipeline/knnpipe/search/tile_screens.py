@@ -67,7 +67,7 @@ class IntegerScreen(_TileScreen):
         fitting = math.isqrt((2**31 - 1) // metric.width) - 1  # no product overflows int32
         return Integers(ceil_divide(metric.width, CODES), min(fitting, 127 if CODES == 4 else 2047))
 
-    def costs(self, width: int, block_rows: int) -> Costs:
+    def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
         return Costs(3 + 0.1 * width, _WORD_COST * (3 + width / CODES))
 
     def fit(self, frame: Frame, sample: Rows) -> Frame:
@@ -90,5 +90,5 @@ class FloatScreen(_TileScreen):
     def _coding(self, metric: Metric) -> Floats:
         return (Floats if metric.uses_products else Differences)(metric.width, 0)
 
-    def costs(self, width: int, block_rows: int) -> Costs:
+    def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
         return Costs(3 + 0.15 * width, _WORD_COST * (3.5 + width))

@@ -122,6 +122,7 @@ def scan_tiles(
     minima: Array,
 ) -> None:
     """Screen all tiles, a batch at a time, after guessing from the first `probed` panels."""
+    rescore.begin(pairing)
     for first in range(0, len(tiles), batch):
         last = min(first + batch, len(tiles))
         for tile in range(first, last if probed else first):

@@ -41,8 +41,8 @@ class TreeScreen(Screen):
     def supports(self, metric: Metric) -> bool:
         return metric.is_centred and metric.width <= MAX_WIDTH
 
-    def costs(self, width: int, block_rows: int) -> Costs:
-        share = min((2 + 2 ** min(width, 20)) * PANEL / block_rows, 0.25)
+    def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
+        share = min((2 + 2 ** min(dimension, 20)) * PANEL / block_rows, 0.25)
         return Costs(80 + 2 * width, 0, 14 + 1.5 * width, share / PANEL + 6 / block_rows)
 
     def pack_test(self, rows: Rows, frame: Frame) -> Packed:
@@ -206,6 +206,7 @@ def _search(
 
 @kernel
 def _scan(tree: Tree, pairing: Pairing, point: Array) -> None:
+    rescore.begin(pairing)
     queued = 0
     for attempt in range(2):
         for row in range(len(pairing.test.values)):

@@ -145,7 +145,7 @@ class _Columns(Streamed):
 
 
 class _Wide(Composite):
-    """Too many columns to hold the pages of all. So a row group is a stripe, read strip by strip."""
+    """Too many columns to hold the pages of all. So a row group is a stripe, read in strips."""
 
     def __init__(self, strips: list[_Columns], starts: list[int]) -> None:
         super().__init__(strips[0].file.name, strips)
