@@ -1,10 +1,22 @@
 """What the right answer is, by means that share nothing with knnpipe."""
 
+import platform
 from collections import Counter
 
 import numpy as np
 from numpy.testing import assert_array_equal
-from scipy.spatial.distance import cdist
+from scipy.spatial import distance
+
+
+def cdist(test, train, metric):
+    """SciPy's, except that its builds for Arm fuse multiply and add."""
+    if platform.machine() in ("x86_64", "AMD64") or metric == "cityblock":
+        return distance.cdist(test, train, metric)
+    sums = np.zeros((len(test), len(train)))
+    with np.errstate(under="ignore"):
+        for x, y in zip(test.T, train.T, strict=True):
+            sums += (x[:, None] - y) ** 2
+    return np.sqrt(sums) if metric == "euclidean" else sums
 
 
 def flat(rows):

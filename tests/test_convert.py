@@ -60,7 +60,7 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_as_it_is_saved_equals_the_clean_one(form):
-    for column in [4, -1] if "no header" in form else ["kind", -1]:
+    for column in [4, -1] if "no header" in form else ["Kind", -1]:
         arrays = convert(SAVED[form], label_column=column)
         assert (arrays["X"].tolist(), arrays["y"].tolist()) == (VALUES, KINDS)
         assert list(arrays.get("feature", "")) == ([] if "no header" in form else ["a", "b", "c"])

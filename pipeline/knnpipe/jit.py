@@ -49,7 +49,7 @@ def kernel(function: Function) -> Function:
 
 
 class _LinkedOnly(JITCodeLibrary):
-    """Code that is optimised and assembled once, within a kernel, and not at each level of calls."""
+    """Code that is optimised and assembled only within a kernel, not at each level of calls."""
 
     codegen = SimpleNamespace(set_env=lambda *_: None)
 

@@ -69,13 +69,15 @@ def _joined(opener: Opener, given: Input, option: str) -> Dataset:
 
 
 def _label_key(dataset: Dataset, column: str) -> str:
-    """Return the name of a column that may have been given by its number."""
+    """Return the name of a column that may have been given by its number, or in other letter case."""
     table = dataset.nodes[0]
     if not isinstance(table, Group):
         raise InputError(f"{table.name} has no named columns. Pass its labels with --labels.")
     keys = table.members()
     if column in keys or not isinstance(table, Table):
         return column
+    if len(alike := [key for key in keys if key.casefold() == column.casefold()]) == 1:
+        return alike[0]
     if column.lstrip("-").isdigit() and 0 < abs(number := int(column)) <= len(keys):
         return keys[number - (number > 0)]
     raise InputError(f"{table.name} has no column {column}.{holds(table)} Check --label-column.")

@@ -213,7 +213,7 @@ class _Sizes:
         # With some groups to spare, one is nearly always free.
         spare = 2 + self.threads // 8 if self.threads > 1 else 0
         for_threads = ceil_divide(band_rows, self.threads + spare)
-        rows = min(_GROUP_ROWS, for_threads)
+        rows = min(_GROUP_ROWS, max(for_threads, 4 * TILE), round_up(band_rows, TILE))
         # A group is converted in the same scratch space as a block.
         fitting = self.block_bytes // (4 * shape.test.width)
         return max(1, min(round_up(max(1, rows), TILE), fitting))

@@ -61,50 +61,33 @@ class Band:
         Packing sees every value, which saves a pass to check them. So a block that has not been
         checked is scanned only if packing finds it finite, and the result tells whether it was.
         """
-        groups, block_rows = self._groups[share::shares], len(block.values)
-        test_rows, screen = sum(len(group.rows.values) for group in groups), None
-        with contextlib.closing(_as_they_come_free(groups if block_rows else [])) as free:
+        groups = self._groups[share::shares]
+        if not (groups and len(block.values)):
+            return is_checked
+        test_rows = sum(len(group.rows.values) for group in groups)
+        screen = self.chooser.choose(test_rows, block, None)
+        if not (is_checked or (screen.checks_values and screen in self._frames)):
+            return False
+        train = screen.pack_train(block, self._frame_for(screen, block))
+        if not (is_checked or train.is_bounded):
+            return False
+        with contextlib.closing(_as_they_come_free(groups)) as free:
             for group in free:
-                if (chosen := self.chooser.choose(test_rows, block, screen)) is not screen:
-                    if not (is_checked or (chosen.checks_values and chosen in self._frames)):
-                        return False
-                    screen, frame = chosen, self._frame_for(chosen, block)
-                    train = screen.pack_train(block, frame)
-                    if not (is_checked := is_checked or train.is_bounded):
-                        return False
-                if chosen not in group.packed:
-                    group.packed = {chosen: chosen.pack_test(group.rows, frame)}
-                pairing, rows = (
-                    self._pairing(group, chosen, block, train, frame),
-                    len(group.rows.values),
-                )
-                chosen.scan(
-                    group.packed[chosen].values, train.values, pairing, self._probed(group, block)
-                )
-                counts = pairing.counts.tolist()
-                self.chooser.observe(chosen, rows * block_rows, counts)
-                group.turnover = counts[ENTERED] / (rows * self.heaps.distances.shape[1])
-        return is_checked
+                if (better := self.chooser.choose(test_rows, block, screen)) is not screen:
+                    screen, train = better, better.pack_train(block, self._frame_for(better, block))
+                self._scan_group(group, screen, block, train)
+        return True
 
-    def _probed(self, group: _Group, block: Rows) -> int:
-        """Return how many rows are worth a first look: none, once few enter the heaps."""
-        k, rows = self.heaps.distances.shape[1], len(block.values)
-        if group.turnover is None:
-            return min(rows, _PROBED_ROWS * k) if rows >= 3 * k else 0
-        # Train rows that come from far to near refill the heaps again and again.
-        least = 0.9 if group.is_probing else 2 + rows / (_PROBED_ROWS * k)
-        group.is_probing = group.turnover > least and rows >= 3 * k
-        return rows * group.is_probing
-
-    def _pairing(
-        self, group: _Group, screen: Screen, block: Rows, train: Packed, frame: Frame
-    ) -> Pairing:
-        padded = len(group.rows.values) + TILE
-        return Pairing(
+    def _scan_group(self, group: _Group, screen: Screen, block: Rows, train: Packed) -> None:
+        frame, rows = self._frames[screen], len(group.rows.values)
+        if screen not in group.packed:
+            group.packed = {screen: screen.pack_test(group.rows, frame)}
+        test, padded = group.packed[screen], rows + TILE
+        pairing = Pairing(
             metric=self._metric,
             test=group.rows,
             train=block,
-            test_terms=group.packed[screen].terms,
+            test_terms=test.terms,
             train_terms=train.terms,
             unit=float(frame.unit),
             distances=self.heaps.distances,
@@ -116,6 +99,20 @@ class Band:
             guesses=np.empty((padded, 2)),
             counts=np.zeros(3, np.int64),
         )
+        screen.scan(test.values, train.values, pairing, self._probed(group, block))
+        counts = pairing.counts.tolist()
+        self.chooser.observe(screen, rows * len(block.values), counts)
+        group.turnover = counts[ENTERED] / (rows * self.heaps.distances.shape[1])
+
+    def _probed(self, group: _Group, block: Rows) -> int:
+        """Return how many rows are worth a first look: none, once few enter the heaps."""
+        k, rows = self.heaps.distances.shape[1], len(block.values)
+        if group.turnover is None:
+            return min(rows, _PROBED_ROWS * k) if rows >= 3 * k else 0
+        # Train rows that come from far to near refill the heaps again and again.
+        least = 0.9 if group.is_probing else 2 + rows / (_PROBED_ROWS * k)
+        group.is_probing = group.turnover > least and rows >= 3 * k
+        return rows * group.is_probing
 
     def snapshot(self, rows: slice) -> Heaps:
         """Copy some rows' heaps while scans go on. Only one thread may do so at a time."""
