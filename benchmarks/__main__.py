@@ -72,9 +72,8 @@ def main(only, data, record):
         is_whole = record and "in-memory" in only
         picture = DOCS / "performance.svg" if is_whole else None
         show("in-memory", in_memory.report(cases, picture), record=is_whole)
-    for section, run in SECTIONS.items():
-        if section in only:
-            show(section, run(data), record=record)
+    for section in filter(SECTIONS.__contains__, only):
+        show(section, SECTIONS[section](data), record=record)
 
 
 main()

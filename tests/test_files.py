@@ -62,7 +62,7 @@ def test_layouts_in_object_storage(layout, s3):
     assert_neighbors(found, ROWS, FEW, 4)
 
 
-@pytest.mark.parametrize("layout", [name for name in WRITERS if "o" not in name[-4:]])
+@pytest.mark.parametrize("layout", WRITERS)
 def test_a_truncated_file_is_named(layout):
     source = WRITERS[layout](ROWS)
     file = max(filter(Path.is_file, Path().rglob("*")), key=os.path.getsize)

@@ -82,7 +82,9 @@ def kill_half_way(data):
     for cue in range(120, 400, 23):
         shutil.rmtree("pred.zarr.partial", ignore_errors=True)
         attempt(data, "SIGKILL", cue, "--workers", 1)
-        if saved_files("done/*") and saved_files():
+        done = max((int(file.name.split("-")[1]) for file in saved_files("done/*")), default=0)
+        starts = (int(file.stem) * int(file.parents[1].name) for file in saved_files())
+        if done and max(starts, default=0) >= done:
             return
     raise AssertionError
 

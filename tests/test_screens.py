@@ -169,6 +169,8 @@ def test_each_instruction_set_gives_the_same_bits(feature):
         pytest.skip(f"this CPU has no {feature}")
     name, features, screen = CPUS[feature]
     script = """import knnpipe, oracle, test_exactness
+from knnpipe.search import choosing
+choosing.SCREENS = choosing.screens_for(test_exactness.METRICS["euclidean"](1))[:1]
 for rows in test_exactness.HARD.values():
     train, test = rows[:-40][-3000:], rows[-40:]
     if rows.dtype != "float64":

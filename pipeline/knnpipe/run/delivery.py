@@ -93,12 +93,12 @@ class Delivery:
 
     def _work(self, job: Job, workspace: Workspace, title: str = "Searching") -> Tally:
         try:
-            job.axes.copy_coordinates(job.fields(), workspace.output, self.runner.resources)
             job = preparing.with_scaler(self.runner, job, quiet=self.quiet)
             if job.command == "distances":
                 tally = self._fill_matrix(job, workspace)
             else:
                 tally = self._bands(job, workspace, title)
+            job.axes.copy_coordinates(job.fields(), workspace.output, self.runner.resources)
         except InputError:
             self._check_unchanged()  # a chunk that is being rewritten can look damaged
             raise

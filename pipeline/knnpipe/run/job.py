@@ -197,7 +197,8 @@ class Job:
         if isinstance(weights := self.settings.class_weight, Mapping):
             options["class_weight"] = {str(label): weight for label, weight in weights.items()}
         record = {"command": self.command, "options": options, "train_rows": self.train_rows}
-        summed = json.dumps([record, inputs, FORMAT_VERSION], sort_keys=True, default=repr)
+        notes = [self.axes.grid_mapping, [c.field.attributes for c in self.axes.copies.values()]]
+        summed = json.dumps([record, inputs, notes, FORMAT_VERSION], sort_keys=True, default=repr)
         return record | {
             "inputs": inputs,
             "fingerprint": hashlib.sha256(summed.encode()).hexdigest(),

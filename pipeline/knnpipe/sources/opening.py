@@ -120,7 +120,8 @@ class _Finder:
         """Return what a glob matches, in natural order. As in a shell, no match leaves it be."""
         if location.startswith(("http://", "https://")):
             return [location]
-        return sorted(self._matches("", location), key=natural) or [location]
+        bucket = "".join(re.findall(r"^[^/]*://[^/]*", location))
+        return sorted(self._matches(bucket, location[len(bucket) :]), key=natural) or [location]
 
     def _matches(self, done: str, rest: str) -> Iterator[str]:
         if not (found := re.search(r"[^/]*[*?[][^/]*", rest)):
@@ -139,7 +140,7 @@ class _Finder:
         is_web = location.startswith(("http://", "https://"))
         path, mark, query = location.partition("?") if is_web else (location, "", "")
         parts, whole = path.rstrip("/").split("/"), self._place(location)
-        for end in range(1, len(parts) + 1):
+        for end in range(4 if is_web else 1, len(parts) + 1):  # a host is no file
             if ending := _format_of(parts[end - 1]):
                 place = self._place("/".join(parts[:end]) + mark + query)
                 if (size := place.file_size()) is not None:
