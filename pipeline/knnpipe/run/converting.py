@@ -69,7 +69,7 @@ def _joined(opener: Opener, given: Input, option: str) -> Dataset:
 
 
 def _label_key(dataset: Dataset, column: str) -> str:
-    """Return the name of a column that may have been given by its number, or in other letter case."""
+    """Return the name of a column that may have been given by number, or in another case."""
     table = dataset.nodes[0]
     if not isinstance(table, Group):
         raise InputError(f"{table.name} has no named columns. Pass its labels with --labels.")
