@@ -75,6 +75,7 @@ REFUSED = {
     "'1.125,5' in column a": GERMAN.replace("1,125", "1.125,5"),
     "1.250 could have a decimal mark or a thousands": "a;b;kind\n1.250;2;x\n3.500;4;y\n",
     "could be names or data": "1.5,2x,3,a\n" + BODY,
+    "Line 1 of t.csv could be names": "400,410,kind\n" + "0.5,2,a\n" * 3,
     "Column b of t.csv holds text": "a,b,kind\n1,5%,x\n2,7%,y\n",
     "is not closed": CLEAN.replace("007", '"007'),
     "not UTF-8": CLEAN.replace("T cell", "Zürich").encode("cp1252"),
@@ -97,7 +98,8 @@ def test_options_settle_what_is_unclear():
     assert convert("a;b\n1.250;2\n3.500;4\n", decimal=".")["X"].tolist() == [[1.25, 2], [3.5, 4]]
     assert convert("400,410\n1,2\n", header="yes")["X"].tolist() == [[1, 2]]
     assert convert("0,1\n5,2\n", header="no")["X"].tolist() == [[0, 1], [5, 2]]
-    assert convert("0,1\n5.5,2\n")["X"].tolist() == [[5.5, 2]]
+    assert convert("0,1,2\n5.5,2,1\n")["X"].tolist() == [[5.5, 2, 1]]
+    assert convert("1,2,3\n5.5,2,1\n")["X"].shape == (2, 3)
     assert convert(CLEAN, exclude="kind,b")["X"].shape == (3, 2)
     targets = convert(GERMAN, label_column="a", features="b,c", regress=True)["y"]
     assert targets.tolist() == [1.5, 1.125, 0.1]

@@ -97,11 +97,9 @@ def _copies(opener: Opener) -> dict[str, Copy]:
     check_features(source, MAX_WIDTH)
     if not options.allow_unwritten:
         check_written(source)
-    side = Side(source.name, len(source), features.tiling, dataset)
+    side = Side(source.name, len(source), features.tiling, dataset, features.chosen_names)
     if options.labels is not None:
         labels: Source | None = _joined(opener, options.labels, "labels").labels()
-    elif options.label_column is None and features.is_chosen and key in (features.names or ()):
-        labels = None
     elif (labels := side.member(key)) is None and options.label_column is not None:
         raise InputError(f"{dataset.name} has no {key}. Check --label-column, or use --labels.")
     copies = {"X": Copy.of_rows(source, ["sample", "feature"])}

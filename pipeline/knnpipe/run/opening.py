@@ -80,8 +80,8 @@ def open_job(command: str, options: Options, *, keeps_result: bool) -> Job:
 
 
 def _side(features: Features, dataset: Dataset | None) -> Side:
-    source, names = features.source, features.names if features.is_chosen else None
-    return Side(source.name, len(source), features.tiling, dataset, names or ())
+    source = features.source
+    return Side(source.name, len(source), features.tiling, dataset, features.chosen_names)
 
 
 def _open_features(

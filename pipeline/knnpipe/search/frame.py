@@ -43,8 +43,8 @@ class Frame(NamedTuple):
         if self.metric.width >= 16:
             columns = 4 ** ((self.metric.width.bit_length() - 1) // 2)
             yield self._replace(rotation=min(columns, _LONGEST_ROTATION))
-        if (sample == np.rint(sample)).all():  # bytes need no rounding at all
-            low, high = sample.min().item(), sample.max().item()
+        low, high = sample.min().item(), sample.max().item()
+        if high - low < 16 * _BYTE and (sample == np.rint(sample)).all():  # they need no rounding
             middle = _BYTE // 2 if low >= 0 and high < _BYTE else (low + high + 1) // 2
             centre = np.full_like(self.centre, middle * self.metric.is_centred)
             yield Frame(self.metric, centre, centre.dtype.type(1), least_scale=1.0)

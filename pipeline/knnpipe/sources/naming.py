@@ -35,6 +35,11 @@ class Features:
     grid_mapping: str | None = None
     find_coordinates: Callable[[], Mapping[str, Coordinate]] = field(default=dict, repr=False)
 
+    @property
+    def chosen_names(self) -> tuple[str, ...]:
+        """The members of its group that are features, and so cannot be labels."""
+        return (self.names or ()) if self.is_chosen else ()
+
     def with_names(self, wanted: Sequence[str], way_out: str) -> "Features":
         """Return the features that have these names, in this order."""
         assert self.names is not None

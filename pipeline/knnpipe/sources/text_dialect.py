@@ -117,13 +117,17 @@ def _has_header(
     numbers = list(filter(is_number, cells))
     if cells and not numbers:
         return True
-    if len(cells) > 1 and cells in [
-        [str(n + start) for n in range(len(cells))] for start in (0, 1)
-    ]:
-        if not all(cell.lstrip("-").isdigit() for n in numeric for cell in below[n]):
-            return True  # pandas numbers the columns that have no names
+    if len(cells) > 1 and cells == list(map(str, range(len(cells)))):  # as pandas names columns
+        has_fractions = not all(cell.lstrip("-").isdigit() for n in numeric for cell in below[n])
+        if has_fractions and len(cells) > 2:
+            return True
     elif cells and len(numbers) == len(cells):
-        return False
+        # Numbers can be names too, as of wavelengths. Then the name of the labels is no label.
+        texts = [
+            (first.cells[n], Counter(c)) for n, c in enumerate(below) if c and not is_number(c[0])
+        ]
+        if not any(cell not in counts and min(counts.values()) > 2 for cell, counts in texts):
+            return False
     elif not cells and any(first.cells[n] in column for n, column in enumerate(below)):
         return False  # only text, and it comes again
     raise InputError(
