@@ -100,6 +100,15 @@ def test_a_time_series_from_disk_or_from_python(form):
     assert_as_if_flat(predict(test, feature_dim="band").to_xarray(), cube)
 
 
+def test_a_stacked_cube_keeps_the_coordinates_of_its_rows():
+    rows = scene().stack(pixel=("y", "x")).T
+    rows = rows.assign_coords(zone=("pixel", pd.Categorical(["a", "b"] * 71 + ["c"])))
+    result, flat = predict(rows, out="pred.zarr").to_xarray(), predict(rows.values)
+    np.testing.assert_array_equal(result.labels, flat.labels)
+    for name in ("y", "x", "lat", "zone"):
+        np.testing.assert_array_equal(result[name], np.asarray(rows[name]))
+
+
 def test_one_variable_for_each_band():
     cube = write(scene().to_dataset("band"), **PACKED)[BANDS].to_dataarray("band")
     assert_as_if_flat(predict("scene.zarr", features=BANDS).to_xarray(), cube)

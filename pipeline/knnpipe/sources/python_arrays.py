@@ -51,17 +51,20 @@ class ArrayGroup(Group):
 
 
 def _xarray_group(holder: Any, name: str, data: Mapping[Any, Any]) -> ArrayGroup:
+    from xarray import Variable
     from xarray.conventions import encode_cf_variable
 
     arrays = {}
     for key, array in {**holder.coords, **data}.items():
-        variable, links = array.variable, {}
+        variable, links, index = array.variable, {}, holder.indexes.get(key)
+        if not isinstance(variable.dtype, np.dtype):  # one of pandas', such as a categorical
+            variable = Variable(variable.dims, np.asarray(variable), variable.attrs)
         if key in data:
             links = {"coordinates": " ".join(map(str, array.coords))}
             links |= {k: v for k, v in variable.encoding.items() if k == "grid_mapping"}
-        elif variable.dtype.kind in "mM" or is_instance(
-            holder.indexes.get(key), "xarray", "CFTimeIndex"
-        ):
+        elif key in holder.dims and is_instance(index, "pandas", "MultiIndex"):
+            continue  # its levels are coordinates of their own
+        elif variable.dtype.kind in "mM" or is_instance(index, "xarray", "CFTimeIndex"):
             variable = encode_cf_variable(variable)  # as numbers with units, as they are stored
         values = variable.data if variable.chunks else variable
         arrays[str(key)] = values, variable.dims, variable.attrs | links
