@@ -1,5 +1,6 @@
 """Embeddings and benchmark sets, read where they lie."""
 
+import gc
 import os
 import pickle
 import sys
@@ -214,6 +215,19 @@ def test_a_wide_table_is_read_in_strips(small_pieces, monkeypatch):
         {f"c{n}": column.astype("f4" if n % 2 else "i2") for n, column in enumerate(rows.T)}
     )
     assert_neighbors(knnpipe.neighbors(source, rows[:9], workers=2), rows, rows[:9], 5)
+
+
+@pytest.mark.parametrize("width", [8, 40])
+def test_a_read_that_stops_half_way_frees_its_decoder(width):
+    path = parquet({f"c{n}": column for n, column in enumerate(whole_numbers(300, width).T)})
+    gc.collect()
+    gc.disable()
+    try:
+        before = pa.total_allocated_bytes()
+        Dataset("train", open_nodes(path, "train", {})).features().source.read(range(5))
+        assert pa.total_allocated_bytes() <= before
+    finally:
+        gc.enable()
 
 
 def test_long_integers_are_not_rounded_beside_floats():

@@ -105,13 +105,13 @@ def test_outlying_columns_are_rotated_away(monkeypatch):
     rows = normal(10_060, 200) * np.float32([60, 60] + [1] * 198)
     result, rescored = rescored_for_each_row(monkeypatch, rows[60:], rows[:60])
     assert result.summary["screen"].startswith("int")
-    assert rescored < 120  # 700 without
+    assert rescored < 60
 
 
 @needs_integers
 def test_bytes_are_not_rounded(monkeypatch):
     rows = np.random.default_rng(0).integers(256, size=(1060, 1000), dtype=np.uint8)
-    assert rescored_for_each_row(monkeypatch, rows[60:], rows[:60])[1] < 14  # 28 if they are
+    assert rescored_for_each_row(monkeypatch, rows[60:], rows[:60])[1] < 14
 
 
 def test_few_effective_dimensions_go_to_the_tree(monkeypatch):

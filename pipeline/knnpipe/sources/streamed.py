@@ -1,5 +1,6 @@
 """Formats that can only be decoded forwards, from a few places: they keep a cursor."""
 
+import copy
 import threading
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ class Streamed(InFile):
         with cursor.lock:
             batches, cursor.batches = cursor.batches, None  # after an error, it starts afresh
             if batches is None or rows.start < cursor.row or entry > cursor.end:
-                batches = self.batches_from(entry)
+                batches = self._without_cursor().batches_from(entry)
                 cursor.move(entry, None)
             parts = []
             while True:
@@ -89,6 +90,12 @@ class Streamed(InFile):
             else:
                 cursor.move(0, None)
         return joined(parts) if parts else np.empty((0, self.width), self.dtype)
+
+    def _without_cursor(self) -> "Streamed":
+        # Or the batches would refer to their own cursor, and hold their buffers until a collection.
+        twin = copy.copy(self)
+        twin._cursor = _Cursor()
+        return twin
 
     def _wrong_length(self, found: str) -> InputError:
         return InputError(
