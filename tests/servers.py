@@ -73,10 +73,19 @@ class Server:
         self._application, self.hook = application, lambda request: None
         self._server = make_server("127.0.0.1", 0, self, threaded=True, request_handler=_Silent)
         self.url = f"http://127.0.0.1:{self._server.port}"
+        self._under_way = set()
 
     def __call__(self, environ, start_response):
-        answer = self.hook(Request(environ, shallow=True))
-        return (answer or self._application)(environ, start_response)
+        request = Request(environ, shallow=True)
+        self._under_way.add(request)
+        try:
+            return (self.hook(request) or self._application)(environ, start_response)
+        finally:
+            self._under_way.remove(request)
+
+    def wait_until_idle(self):
+        """Let the requests of a killed client take effect, as they may after its death."""
+        wait_until(lambda: not self._under_way)
 
     @contextlib.contextmanager
     def running(self):

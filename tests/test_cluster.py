@@ -146,7 +146,8 @@ def test_the_other_commands(client, long_job, stored):
             out = {"out": name} if stored and name != "tune" else {}
             result = getattr(knnpipe, name)(*arguments, **options, **out)
         assert stream.data
-        assert result.summary | {"seconds": 0} == local.summary | {"seconds": 0}
+        of_the_run = {"seconds": 0, "screen": ""}  # which screen does most depends on the split
+        assert result.summary | of_the_run == local.summary | of_the_run
         for key, array in local.arrays.items():
             np.testing.assert_array_equal(result.arrays[key][:], array)
 

@@ -109,6 +109,7 @@ def test_kills_while_publishing_leave_no_mixture(data, s3):
         started.append(subprocess.Popen(command, stdout=subprocess.DEVNULL))
         if started[0].wait() == 0:
             break
+        s3.server.wait_until_idle()
         kills, left = kills + 1, objects(s3, "pred.zarr")
         for metadata in (key for key in left if key.endswith("zarr.json")):
             folder = metadata.removesuffix("zarr.json")
