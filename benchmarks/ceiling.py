@@ -7,8 +7,10 @@ import numba
 import numpy as np
 
 from knnpipe.arrays import aligned_empty
-from knnpipe.search import simd
-from knnpipe.search.instructions import DOT, STRIP, TILE, dot
+from knnpipe.search import instructions, simd
+from knnpipe.search.instructions import SHORT_DOT, STRIP, TILE, USABLE
+
+dot = instructions.short_dot if SHORT_DOT in USABLE else instructions.dot
 
 
 @numba.njit
@@ -23,11 +25,11 @@ def _spin(words, rows, turns):
 
 def operations_per_second():
     """Return the best rate of the 8-bit instruction on one core, times the cores, if it has one."""
-    if DOT is None or DOT.codes != 4:
+    if not USABLE or USABLE[0].codes != 4:
         return None
     words, turns, seconds = aligned_empty((STRIP,), np.int32), 10**7, []
     for _ in range(8):
         started = time.perf_counter()
         _spin(words, np.ones((8, TILE), np.int32), turns)
         seconds.append(time.perf_counter() - started)
-    return 2 * turns * TILE * STRIP * DOT.codes * os.cpu_count() / min(seconds)
+    return 2 * turns * TILE * STRIP * 4 * os.cpu_count() / min(seconds)

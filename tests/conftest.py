@@ -11,7 +11,6 @@ import knnpipe
 from helpers import normal, snapshot, summary_of, write_group
 from knnpipe.run import plan, shape
 from knnpipe.search import choosing
-from knnpipe.search.metrics import Metric
 from servers import s3_options, s3_server
 
 settings.register_profile(
@@ -27,8 +26,6 @@ settings.load_profile("seeded")
 @pytest.fixture(params=choosing.SCREENS, ids=lambda screen: screen.name)
 def screen(request, monkeypatch):
     """Run a test once with each screen as the only one, for the metrics that it supports."""
-    if not request.param.supports(Metric(1)):
-        pytest.skip(f"this CPU cannot run the {request.param.name} screen")
     usual = choosing.screens_for
     monkeypatch.setattr(
         choosing,

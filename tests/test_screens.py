@@ -14,12 +14,14 @@ import oracle
 from helpers import ROOT, normal
 from knnpipe.jit import cpu_has
 from knnpipe.search import band as bands
+from knnpipe.search import choosing
 from knnpipe.search.choosing import Chooser, screens_for
 from knnpipe.search.heaps import Heaps
-from knnpipe.search.instructions import DOT
+from knnpipe.search.instructions import DOT, USABLE
 from knnpipe.search.metrics import METRICS, Metric
 from knnpipe.search.rescore import RESCORED
 from knnpipe.search.rows import rows_for
+from knnpipe.search.tile_screens import IntegerScreen
 
 needs_integers = pytest.mark.skipif(DOT is None, reason="this CPU has no integer dot product")
 LAST_ROW = np.iinfo(np.int64).max
@@ -41,9 +43,10 @@ def band_of(metric, test, heaps):
     spread=st.sampled_from([0, 3, 14]),
     gap=st.sampled_from([0, 1e-7, 1e-4, 1e-2, 1]),
     collinear=st.booleans(),
+    probed=st.booleans(),
 )
 def test_a_pair_exactly_at_the_kth_distance_survives(
-    screen, name, seed, width, dtype, scale, spread, gap, collinear
+    screen, name, seed, width, dtype, scale, spread, gap, collinear, probed
 ):
     """Row i of each side is a pair, and its heap holds a later row at that very distance.
 
@@ -59,6 +62,7 @@ def test_a_pair_exactly_at_the_kth_distance_survives(
     heaps = Heaps(distances.copy(), np.full((count, 1), LAST_ROW))
     metric = METRICS[name](width)
     band = band_of(metric, test, heaps)
+    band._probed = lambda group, block: int(probed)
     for row in range(count):
         heaps.distances[row], heaps.indices[row] = distances[row], LAST_ROW
         band.scan(rows_for(metric, train[row : row + 1], row))
@@ -89,29 +93,30 @@ def test_ordinary_data_keeps_the_cheapest_screen():
     assert result.summary["screen"] == screens_for(Metric(64))[0].name
 
 
-def rescored_for_each_row(monkeypatch, train, test, **options):
-    """Check a search against the oracle, and return its result and how hard it had to work."""
+def rescored_for_each_row(monkeypatch, train, test, k=10, **options):
+    """Check a search against the oracle, and return how hard it had to work."""
     counts, observe = [], Chooser.observe
     monkeypatch.setattr(
         Chooser, "observe", lambda *seen: counts.append(seen[-1][RESCORED]) or observe(*seen)
     )
-    result = knnpipe.neighbors(train, test, k=10, workers=1, **options)
-    oracle.assert_neighbors(result, train, test, 10, **options)
-    return result, sum(counts) / len(test)
+    result = knnpipe.neighbors(train, test, k=k, workers=1, **options)
+    oracle.assert_neighbors(result, train, test, k, **options)
+    return sum(counts) / len(test)
 
 
-@needs_integers
-def test_outlying_columns_are_rotated_away(monkeypatch):
+@pytest.mark.parametrize("instruction", USABLE, ids=lambda instruction: instruction.intrinsic)
+def test_outlying_columns_are_rotated_away(monkeypatch, instruction):
+    monkeypatch.setattr(choosing, "SCREENS", [IntegerScreen(instruction)])
     rows = normal(10_060, 200) * np.float32([60, 60] + [1] * 198)
-    result, rescored = rescored_for_each_row(monkeypatch, rows[60:], rows[:60])
-    assert result.summary["screen"].startswith("int")
-    assert rescored < 60
+    rescored = rescored_for_each_row(monkeypatch, rows[60:], rows[:60])
+    assert rescored < 60 * max(1, 127 / instruction.largest)  # coarser codes let more through
 
 
 @needs_integers
 def test_bytes_are_not_rounded(monkeypatch):
+    monkeypatch.setattr(choosing, "SCREENS", [IntegerScreen(DOT)])
     rows = np.random.default_rng(0).integers(256, size=(1060, 1000), dtype=np.uint8)
-    assert rescored_for_each_row(monkeypatch, rows[60:], rows[:60])[1] < 14
+    assert rescored_for_each_row(monkeypatch, rows[60:], rows[:60]) < 14
 
 
 def test_few_effective_dimensions_go_to_the_tree(monkeypatch):
@@ -125,7 +130,43 @@ def test_few_effective_dimensions_go_to_the_tree(monkeypatch):
 
 def test_copies_of_a_row_stop_being_rescored(screen, small_pieces, monkeypatch):
     rows = np.tile(normal(3, 20), (5000, 1))
-    assert rescored_for_each_row(monkeypatch, rows, rows[:30])[1] < 500  # of 5,000
+    assert rescored_for_each_row(monkeypatch, rows, rows[:30]) < 500  # of 5,000
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_only_the_first_copies_in_a_block_are_screened(monkeypatch, k):
+    distinct = normal(12, 20)
+    distinct[1:6] = distinct[0]
+    distinct[range(1, 6), [0, 1, 9, 18, 19]] += 1e-3  # near copies are no copies
+    train = distinct[np.random.default_rng(0).integers(12, size=6000)]
+    assert rescored_for_each_row(monkeypatch, train, normal(600, 20, seed=1), k) <= 12 * k
+
+
+def test_copies_in_other_groups_all_count():
+    rows = np.tile(normal(4, 6), (200, 1))
+    oracle.assert_neighbors(knnpipe.neighbors(rows, k=3, workers=1), rows, None, 3)
+
+
+@pytest.mark.parametrize("columns", [[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 0, 0]])
+def test_no_sum_overflows_where_all_codes_are_as_large_as_they_may_be(screen, columns):
+    sizes = np.append(np.linspace(-2, 2, 100), normal(100, 1))[:, None]
+    rows = np.float32(sizes * (np.tile(columns, 50) + normal(200, 200) / 100))
+    for metric in ("euclidean", "dot"):
+        found = knnpipe.neighbors(rows, rows, k=2, metric=metric)
+        oracle.assert_neighbors(found, rows, rows, 2, metric=metric)
+
+
+@pytest.mark.parametrize("k", [5, 128, 129, 900])
+def test_heaps_absorb_neighbours_in_any_order(k):
+    random, heaps = np.random.default_rng(0), Heaps.empty(3, k)
+    distances = random.integers(300, size=(3, 2000)).astype(float)
+    for offered in np.split(random.permutation(2000), [1, 40, 1500]):
+        heaps.absorb(
+            np.repeat(range(3), len(offered)), np.tile(offered, 3), distances[:, offered].ravel()
+        )
+    heaps.sort()
+    np.testing.assert_array_equal(heaps.indices, distances.argsort(kind="stable")[:, :k])
+    np.testing.assert_array_equal(heaps.distances, np.sort(distances)[:, :k])
 
 
 @pytest.mark.parametrize("name", METRICS)
@@ -158,7 +199,7 @@ def test_packing_notices_an_invalid_value_in_any_column(screen, small_pieces, va
 CPUS = {
     "avxvnni": ("alderlake", "+avx2,+fma,+avxvnni", "int8"),
     "avx512bw": ("skylake-avx512", "+avx512f,+avx512bw,+avx512dq,+avx512vl", "int16"),
-    "avx2": ("haswell", "+avx2,+fma", "int16"),
+    "avx2": ("haswell", "+avx2,+fma", "int8 int16"),
     "sse2": ("generic", "", "float32"),
 }
 
@@ -167,18 +208,19 @@ CPUS = {
 def test_each_instruction_set_gives_the_same_bits(feature):
     if not cpu_has(feature):
         pytest.skip(f"this CPU has no {feature}")
-    name, features, screen = CPUS[feature]
+    if DOT and DOT.feature == feature:
+        pytest.skip(f"all the other tests run with {feature}")
+    name, features, screens = CPUS[feature]
     script = """import knnpipe, oracle, test_exactness
 from knnpipe.search import choosing
-choosing.SCREENS = choosing.screens_for(test_exactness.METRICS["euclidean"](1))[:1]
-for rows in test_exactness.HARD.values():
-    train, test = rows[:-40][-3000:], rows[-40:]
-    if rows.dtype != "float64":
-        oracle.assert_neighbors(knnpipe.neighbors(train, test, k=10), train, test, 10)
-print(knnpipe.neighbors(test_exactness.normal(500, 9)).summary["screen"])"""
+for screen in choosing.SCREENS[:-2] or choosing.SCREENS[:1]:  # the integer ones, or else float32
+    choosing.SCREENS = [screen]
+    for rows in test_exactness.HARD.values():
+        train, test = rows[:-40][-3000:], rows[-40:]
+        if rows.dtype != "float64":
+            oracle.assert_neighbors(knnpipe.neighbors(train, test, k=10), train, test, 10)
+    print(knnpipe.neighbors(test_exactness.normal(500, 9)).summary["screen"])"""
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-c", script]
-    assert (
-        subprocess.check_output(command, env=environment, cwd=ROOT / "tests", text=True)
-        == f"{screen}\n"
-    )
+    output = subprocess.check_output(command, env=environment, cwd=ROOT / "tests", text=True)
+    assert output.split() == screens.split()

@@ -85,7 +85,10 @@ def step(function: Function) -> Function:
 
 
 def compile_methods(base: Class) -> Class:
-    """Let kernels call the methods of a named tuple's class, as its subclasses override them."""
+    """Let kernels call the methods of a named tuple's class, as its subclasses override them.
+
+    Numba finds them by name alone, so none may share a name with any named tuple's field.
+    """
 
     def register(name: str, function: Callable[..., Any]) -> None:
         @functools.wraps(function)
@@ -102,7 +105,7 @@ def compile_methods(base: Class) -> Class:
         overload_method(BaseNamedTuple, name, jit_options=options)(choose)
 
     for name, member in vars(base).items():
-        if inspect.isfunction(member):
+        if inspect.isfunction(member) and not hasattr(base.__base__, name):
             register(name, member)
     return base
 

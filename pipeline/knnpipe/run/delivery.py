@@ -92,18 +92,18 @@ class Delivery:
         }
 
     def _work(self, job: Job, workspace: Workspace, title: str = "Searching") -> Tally:
+        fields = job.fields()
         try:
             job = preparing.with_scaler(self.runner, job, quiet=self.quiet)
             if job.command == "distances":
                 tally = self._fill_matrix(job, workspace)
             else:
                 tally = self._bands(job, workspace, title)
-            job.axes.copy_coordinates(job.fields(), workspace.output, self.runner.resources)
+            job.axes.copy_coordinates(fields, workspace.output, self.runner.resources)
         except InputError:
             self._check_unchanged()  # a chunk that is being rewritten can look damaged
             raise
         self._check_unchanged()
-        fields = job.fields()
         for name, array in summary.class_arrays(job, tally).items() if fields else ():
             for rows in cut(range(len(array)), fields[name].chunk_rows):
                 workspace.output.write(rows, {name: array[as_slice(rows)]})

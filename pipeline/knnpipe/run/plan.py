@@ -167,7 +167,7 @@ class _Sizes:
         """What all threads hold while they search a block or finish a chunk of the result."""
         shape, width = self.shape, self.shape.train.width
         rows = min(shape.chunk_rows, shape.test.rows)
-        searching = self.block_rows * (width * (shape.block_copies * shape.itemsize + 8) + 96)
+        searching = self.block_rows * (width * (shape.block_copies * shape.itemsize + 8) + 120)
         searching += 40 * min(_GROUP_ROWS, shape.test.rows)  # gates, masks and guesses
         searching += sample_rows(width) * 32 * width  # the sample for a frame
         if shape.is_matrix:  # a tile is spread out, padded and checksummed; BLAS has its buffers

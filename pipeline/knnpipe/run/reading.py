@@ -56,7 +56,11 @@ class Reading:
         """Cut a window into pieces."""
         if self.is_aligned:
             return cut(window, self.piece_rows)
-        return split(window, self.piece_rows, PANEL)
+        pieces, rows = ceil_divide(len(window), self.piece_rows), self.piece_rows
+        if self.layout.in_memory and pieces > self.threads:  # so that the threads end together
+            even = ceil_divide(len(window), round_up(pieces, self.threads))
+            rows = min(rows, round_up(even, PANEL))
+        return split(window, rows, PANEL)
 
     def strip_columns(self) -> list[range]:
         """Return the columns of each strip."""

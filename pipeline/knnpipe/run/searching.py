@@ -55,16 +55,15 @@ def search(
     is_plain = job.train.dtype == job.dtype == np.float32 and not labelled
     is_plain &= job.scaler is None and job.splits is None
 
-    def scan_as_stored(share: int, numbers: range, values: Array) -> bool:
-        block = rows_for(job.metric, np.require(values, job.dtype, ["C", "A"]), numbers.start)
-        return band.scan(block, share, shares, is_checked=False)
-
     def scan(share: int, numbers: range, values: Array) -> None:
-        if not (is_plain and scan_as_stored(share, numbers, values)):
+        if is_plain:
+            block = rows_for(job.metric, np.require(values, job.dtype, ["C", "A"]), numbers.start)
+            band.scan(block, share, shares, lambda: _train_floats(job, numbers, block.values)[1])
+        else:
             block, usable = prepare_train(job, numbers, values)
             for lookup in labelled:
                 usable &= lookup(numbers)
-            band.scan(block if usable.all() else block.take(usable), share, shares)
+            band.scan(block.where(usable), share, shares)
         on_scanned(band, numbers, shares)
 
     context.stream("test", span, add)
@@ -90,6 +89,11 @@ def prepare_train(job: Job, numbers: range, values: Array) -> tuple[Rows, Array]
     return block, _fit_for_training(job, numbers, valid)
 
 
+def _train_floats(job: Job, numbers: range, values: Array) -> tuple[Array, Array]:
+    values, valid = as_floats(values, job.dtype, job.train, numbers.start)
+    return values, _fit_for_training(job, numbers, valid)
+
+
 def _fit_for_training(job: Job, numbers: range, valid: Array) -> Array:
     if not (valid.all() or job.settings.drop_invalid):
         raise InputError(
@@ -104,8 +108,8 @@ def measure_moments(context: Context, span: range) -> Moments:
     job, moments = context.job, Moments(context.job.train.width)
 
     def add(numbers: range, values: Array) -> None:
-        values, valid = as_floats(values, job.dtype, job.train, numbers.start)
-        moments.add(values[_fit_for_training(job, numbers, valid)])
+        values, usable = _train_floats(job, numbers, values)
+        moments.add(values[usable])
 
     context.stream("train", span, add, in_order=True)
     return moments

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from knnpipe.arrays import MIB
+from knnpipe.search.heaps import lobby_size
 from knnpipe.sources.source import Layout
 from knnpipe.tiling import Tiling
 
@@ -42,8 +43,8 @@ class Shape:
     def band_row_bytes(self) -> int:
         """A test row as floats and packed, its heap, its neighbours' labels and its bookkeeping."""
         packed = 8 if self.is_matrix else 4
-        heap = 0 if self.is_matrix else 16 * self.k + self.code_bytes * (self.k + 1)
-        return self.train.width * (self.itemsize + packed) + heap + 64
+        heap = 16 * (self.k + lobby_size(self.k)) + self.code_bytes * (self.k + 1)
+        return self.train.width * (self.itemsize + packed) + heap * (not self.is_matrix) + 64
 
     @functools.cached_property
     def chunk_rows(self) -> int:

@@ -12,6 +12,7 @@ use the cheapest arithmetic that has an error bound.
     bound         the test that it applies
     metrics       each metric's sum, and its part in that test
     rows          rows that are ready to be compared; scaling standardises them
+    copies        spares the screens all but the first k copies of a row
     rescore       the direct distance, for the survivors
     heaps         the streaming top-k
     matrix        tiles of the full distance matrix

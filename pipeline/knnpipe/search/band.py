@@ -8,13 +8,14 @@ all threads screen against the same, tightest, k-th distances.
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.search.choosing import Chooser
+from knnpipe.search.copies import without_spare_copies
 from knnpipe.search.frame import Frame, centre_of, sample_rows, spaced
 from knnpipe.search.heaps import Heaps
 from knnpipe.search.instructions import TILE
@@ -23,12 +24,14 @@ from knnpipe.search.rescore import ENTERED, QUEUE_LENGTH, Pairing
 from knnpipe.search.rows import Rows
 from knnpipe.search.screen import Packed, Screen
 
-_PROBED_ROWS = 512  # for each neighbour: a look at so many costs about as much as rescoring one
+_PROBED_ROWS = 512  # for each neighbour; more would spare little rescoring
+_FEWEST_FOR_COPIES = 512  # test rows, to repay finding the copies in a block
 
 
 @dataclass
 class _Group:
     rows: Rows  # numbered by their places in the band
+    lobbies: Heaps
     lock: threading.Lock = field(default_factory=threading.Lock)
     packed: dict[Screen, Packed] = field(default_factory=dict)  # for the last screen used
     turnover: float | None = None  # how many times the last block refilled its heaps
@@ -51,32 +54,43 @@ class Band:
         """
         self.heaps.distances[rows.numbers[~valid]] = np.nan
         if valid.any():
-            self._groups.append(_Group(rows if is_lasting and valid.all() else rows.take(valid)))
+            rows = rows if is_lasting and valid.all() else rows.take(valid)
+            self._groups.append(_Group(rows, self.heaps.lobbies(len(rows.values))))
 
     def scan(
-        self, block: Rows, share: int = 0, shares: int = 1, *, is_checked: bool = True
-    ) -> bool:
+        self, block: Rows, share: int = 0, shares: int = 1, check: Callable[[], Array] | None = None
+    ) -> None:
         """Offer a block of train rows to one share of the test rows.
 
-        Packing sees every value, which saves a pass to check them. So a block that has not been
-        checked is scanned only if packing finds it finite, and the result tells whether it was.
+        If the block may have invalid rows, `check` tells which are valid, or raises. Packing sees
+        every value anyway, so it is called only if packing cannot vouch for the block.
         """
         groups = self._groups[share::shares]
-        if not (groups and len(block.values)):
-            return is_checked
-        test_rows = sum(len(group.rows.values) for group in groups)
-        screen = self.chooser.choose(test_rows, block, None)
-        if not (is_checked or (screen.checks_values and screen in self._frames)):
-            return False
-        train = screen.pack_train(block, self._frame_for(screen, block))
-        if not (is_checked or train.is_bounded):
-            return False
+        packed = self._packed(block, groups, is_checked=check is None)
+        if packed is None and check is not None:
+            packed = self._packed(block.where(check()), groups, is_checked=True)
+        if packed is None:
+            return
+        (screen, block, train), test_rows = packed, _rows_in(groups)
         with contextlib.closing(_as_they_come_free(groups)) as free:
             for group in free:
                 if (better := self.chooser.choose(test_rows, block, screen)) is not screen:
                     screen, train = better, better.pack_train(block, self._frame_for(better, block))
                 self._scan_group(group, screen, block, train)
-        return True
+
+    def _packed(
+        self, block: Rows, groups: list[_Group], *, is_checked: bool
+    ) -> tuple[Screen, Rows, Packed] | None:
+        """Pack a block's rows that count, unless it may be invalid, or there is nothing to do."""
+        if not (groups and len(block.values)):
+            return None
+        screen = self.chooser.choose(_rows_in(groups), block, None)
+        if not (is_checked or (screen.checks_values and screen in self._frames)):
+            return None
+        if _rows_in(groups) >= _FEWEST_FOR_COPIES:
+            block = without_spare_copies(block, self.heaps.distances.shape[1])
+        train = screen.pack_train(block, self._frame_for(screen, block))
+        return (screen, block, train) if is_checked or train.is_bounded else None
 
     def _scan_group(self, group: _Group, screen: Screen, block: Rows, train: Packed) -> None:
         frame, rows = self._frames[screen], len(group.rows.values)
@@ -90,8 +104,8 @@ class Band:
             test_terms=test.terms,
             train_terms=train.terms,
             unit=float(frame.unit),
-            distances=self.heaps.distances,
-            indices=self.heaps.indices,
+            heaps=self.heaps,
+            lobbies=group.lobbies,
             gates=np.empty((padded, 4), np.float32),
             masks=np.empty(padded, np.int64),
             queue=np.empty((QUEUE_LENGTH, 2), np.int64),
@@ -136,6 +150,10 @@ class Band:
                 frame = Frame.around(metric, centre, sample.as_seen(metric))
                 self._frames[screen] = screen.fit(frame, sample)
             return self._frames[screen]
+
+
+def _rows_in(groups: list[_Group]) -> int:
+    return sum(len(group.rows.values) for group in groups)
 
 
 def _as_they_come_free(groups: list[_Group]) -> Generator[_Group, None, None]:

@@ -87,6 +87,25 @@ def strip_terms(terms: Array, panel: int, part: int) -> Any:
 
 
 @step
+def _leeway(ratios: Any, gates: Array, row: int, like: Any) -> Any:
+    """Return SLOPE·ρ + TILT·ν in each lane."""
+    slope = simd.splat_like(like, gates[np.uintp(row), SLOPE])
+    tilt = simd.splat_like(like, gates[np.uintp(row), TILT])
+    return simd.multiply_add(tilt, simd.splat_like(like, ratios[1]), slope * ratios[0])
+
+
+@step
+def mark_survivors(products: Any, strip: Any, gates: Array, masks: Array, row: int) -> None:
+    """Set a bit in a test row's mask for each row of a strip that it cannot rule out."""
+    (scale, ratios, base, part), at = strip, np.uintp(row)
+    factor, leeway = simd.splat(gates[at, FACTOR], STRIP), _leeway(ratios, gates, row, scale)
+    unscaled = simd.multiply_add(factor, simd.convert(products, np.float32), leeway)
+    bound = simd.multiply_add(unscaled, scale, base)
+    bits = simd.not_above(bound, simd.splat(gates[at, LIMIT], STRIP))
+    simd.store_bits(masks, row * PANEL + part, bits, STRIP)
+
+
+@step
 def estimate(products: Any, strip: Any, gates: Array, row: int) -> Any:
     """Return the left side of the test as it would be if the stand-ins were exact."""
     unscaled = simd.convert(products, np.float32) * gates[np.uintp(row), FACTOR]
@@ -94,14 +113,9 @@ def estimate(products: Any, strip: Any, gates: Array, row: int) -> Any:
 
 
 @step
-def mark_survivors(products: Any, strip: Any, gates: Array, masks: Array, row: int) -> None:
-    """Set a bit in a test row's mask for each row of a strip that it cannot rule out."""
-    (scale, (residual_ratio, length_ratio), base, part), at = strip, np.uintp(row)
-    leeway = simd.splat(gates[at, SLOPE], STRIP) * residual_ratio
-    tilts = simd.splat(gates[at, TILT], STRIP), simd.splat(length_ratio, STRIP)
-    leeway = simd.multiply_add(tilts[0], tilts[1], leeway)
-    factor = simd.splat(gates[at, FACTOR], STRIP)
-    unscaled = simd.multiply_add(factor, simd.convert(products, np.float32), leeway)
-    bound = simd.multiply_add(unscaled, scale, base)
-    bits = simd.not_above(bound, simd.splat(gates[at, LIMIT], STRIP))
-    masks[at] = masks[at] | bits << part if part else bits
+def survivors(estimates: Any, terms: Array, panel: int, gates: Array, row: int) -> Any:
+    """Finish the test for a panel's estimates, and return the mask."""
+    scale = simd.load(terms, SCALE * terms.shape[1] + panel, PANEL)
+    leeway = _leeway(strip_terms(terms, panel, 0)[1], gates, row, scale)
+    bound = simd.multiply_add(leeway, scale, estimates)
+    return simd.not_above(bound, simd.splat(gates[np.uintp(row), LIMIT], PANEL))

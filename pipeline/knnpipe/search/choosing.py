@@ -9,6 +9,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.search.bound import PANEL
 from knnpipe.search.frame import spaced
+from knnpipe.search.instructions import USABLE
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import ENTERED, RESCORED, VISITS
 from knnpipe.search.rows import Rows
@@ -16,7 +17,7 @@ from knnpipe.search.screen import Costs, Screen
 from knnpipe.search.tile_screens import FloatScreen, IntegerScreen
 from knnpipe.search.tree_screen import TreeScreen
 
-SCREENS: tuple[Screen, ...] = (IntegerScreen(), FloatScreen(), TreeScreen())
+SCREENS: tuple[Screen, ...] = (*map(IntegerScreen, USABLE), FloatScreen(), TreeScreen())
 
 _FORGETTING = 0.995  # so that a screen which did badly gets another try after some hundred scans
 _PASSING_WASTE = 6  # pairs for each that enters a heap; both dwindle as the heaps improve
@@ -25,7 +26,7 @@ _MOST_FOR_TREES, _FEWEST_FOR_TREES = 256, 256
 
 
 def screens_for(metric: Metric) -> list[Screen]:
-    """Return the screens that this CPU can run for a metric, the usual one first."""
+    """Return the screens that serve a metric, the usual one first."""
     return [screen for screen in SCREENS if screen.supports(metric)]
 
 

@@ -9,12 +9,16 @@ from knnpipe.jit import compile_methods, kernel, step
 from knnpipe.search import bound, instructions, simd
 from knnpipe.search.bound import PANEL, ROUNDOFF
 from knnpipe.search.frame import LANES, Frame, frame_columns
-from knnpipe.search.instructions import DOT, STRIP
+from knnpipe.search.instructions import DOT, SHORT_DOT, STRIP
 from knnpipe.search.rows import Rows
 
 CODES = DOT.codes if DOT else 1  # in a word
 OFFSET = DOT.offset if DOT else 0
-_BITS = 32 // CODES
+
+RUN = 16  # words, after which sums of 16 bits are widened
+# Two halves of runs that are 181 long have a product below 2¹⁵, and rounding moves each code by ½.
+_LONGEST_HALF = 180.9 - 0.5 * (2 * RUN) ** 0.5
+_ONES = 1 << 16 | 1
 
 
 class _Fields(NamedTuple):
@@ -28,14 +32,26 @@ class Floats(_Fields):
 
     dtype = np.float32
 
+    def runs(self) -> int:
+        """Return in how many runs of words a product is summed."""
+        return 1
+
+    def run(self, number: int) -> range:
+        """Return the words of a run."""
+        return range(self.words)
+
     def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
         """Add the products of a test row's word with some train rows' words."""
         return simd.multiply_add(simd.splat_like(words, word), words, sums)
 
+    def widened(self, sums: Any) -> Any:
+        """Return a run's sums, one in each lane."""
+        return sums
+
     def encode(
         self, values: Array, extremes: Any, frame: Frame, out: Array, at: int, ahead: Any
     ) -> Any:
-        """Write the words of 16 framed rows, and after them the value that their sums start from.
+        """Write the words of 16 framed rows, and then the value that each run's sums start from.
 
         Return their scale, their distance from the rows, their squared norm, and the relative
         error of a product. Meanwhile, fetch the next rows, which start at the place `ahead`.
@@ -58,10 +74,23 @@ class Differences(Floats):
         return sums + simd.absolute(words - word)
 
 
+@compile_methods
 class Integers(Floats):
     """A scale times small whole numbers, whose products are exact."""
 
     dtype = np.int32  # type: ignore[assignment]
+
+    def per_word(self) -> int:
+        """Return how many codes a word holds."""
+        return CODES
+
+    def safe_scale(self, values: Array) -> Any:
+        """Return the scale below which the sums of 16 framed rows could overflow."""
+        return simd.splat(np.float32(0), LANES)
+
+    def start(self, low: Any, high: Any) -> Any:
+        """Return what takes off the test rows' offset, given the sums of a run's half words."""
+        return (low + high) * -OFFSET
 
     def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
         return instructions.dot(sums, word, words)
@@ -69,28 +98,76 @@ class Integers(Floats):
     def encode(
         self, values: Array, extremes: Any, frame: Frame, out: Array, at: int, ahead: Any
     ) -> Any:
-        low, high = extremes
-        scale = simd.maximum(high / self.largest, low / (-1 - self.largest))
+        least, most = extremes
+        scale = simd.maximum(most / self.largest, least / (-1 - self.largest))
         scale = simd.maximum(scale, simd.splat(np.float32(frame.least_scale), LANES))
+        scale = simd.maximum(scale, self.safe_scale(values))
         inverse = simd.splat(np.float32(1), LANES) / scale
         errors = no_errors = simd.splat(np.float32(0), LANES)
-        squares = sums = zeros = simd.splat(np.int32(0), LANES)
-        for place in range(self.words):
-            word, own_errors = zeros, no_errors
-            for part in range(CODES):
-                simd.prefetch(ahead[0], ahead[1] + (place * CODES + part) * LANES)
-                exact = simd.load(values, (place * CODES + part) * LANES, LANES)
-                codes = simd.convert(exact * inverse, np.int32)
-                error = exact - simd.convert(codes, np.float32) * scale
-                own_errors = simd.multiply_add(error, error, own_errors)
-                squares, sums = squares + codes * codes, sums + codes
-                word = word | ((codes & ((1 << _BITS) - 1)) << (part * _BITS))
-            simd.store(out, at + place * STRIP, word)
-            errors = errors + own_errors
-        simd.store(out, at + self.words * STRIP, sums * -OFFSET)  # takes off the test rows' offset
+        squares = zeros = simd.splat(np.int32(0), LANES)
+        count, bits = self.per_word(), 32 // self.per_word()
+        for run in range(self.runs()):
+            low = high = zeros
+            for place in self.run(run):
+                word, own_errors = zeros, no_errors
+                for part in range(count):
+                    simd.prefetch(ahead[0], ahead[1] + (place * count + part) * LANES)
+                    exact = simd.load(values, (place * count + part) * LANES, LANES)
+                    codes = simd.convert(exact * inverse, np.int32)
+                    error = exact - simd.convert(codes, np.float32) * scale
+                    own_errors = simd.multiply_add(error, error, own_errors)
+                    squares = squares + codes * codes
+                    low, high = (low + codes, high) if part < count // 2 else (low, high + codes)
+                    word = word | ((codes & ((1 << bits) - 1)) << (part * bits))
+                simd.store(out, at + place * STRIP, word)
+                errors = errors + own_errors
+            simd.store(out, at + (self.words + run) * STRIP, self.start(low, high))
         stretch, wide = 1 + 2 * (frame.metric.width + 2) * ROUNDOFF, simd.convert(scale, np.float64)
         distance = simd.sqrt(simd.convert(errors, np.float64) * stretch)
         return wide, distance, wide * wide * simd.convert(squares, np.float64), 0.0
+
+
+class ShortSums(Integers):
+    """Bytes whose products are summed in 16 bits, apart for each half of a word.
+
+    Each half of a run is kept so short that, by Cauchy and Schwarz, no such sum can overflow.
+    """
+
+    def runs(self) -> int:
+        return (self.words + RUN - 1) // RUN
+
+    def run(self, number: int) -> range:
+        return range(number * RUN, min((number + 1) * RUN, self.words))
+
+    def per_word(self) -> int:
+        return SHORT_DOT.codes
+
+    def safe_scale(self, values: Array) -> Any:
+        longest = zeros = simd.splat(np.float32(0), LANES)
+        for run in range(self.runs()):
+            low = high = zeros
+            for place in self.run(run):
+                low = low + _squares(values, 4 * place)
+                high = high + _squares(values, 4 * place + 2)
+            longest = simd.maximum(longest, simd.maximum(low, high))
+        return simd.sqrt(longest) / _LONGEST_HALF
+
+    def start(self, low: Any, high: Any) -> Any:
+        return (low * -SHORT_DOT.offset) & 0xFFFF | (high * -SHORT_DOT.offset) << 16
+
+    def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
+        return instructions.short_dot(sums, word, words)
+
+    def widened(self, sums: Any) -> Any:
+        return instructions.dot(sums - sums, np.int32(_ONES), sums)
+
+
+@step
+def _squares(values: Array, column: int) -> Any:
+    """Return the sum of the squares of a column and the next."""
+    one = simd.load(values, column * LANES, LANES)
+    other = simd.load(values, (column + 1) * LANES, LANES)
+    return simd.multiply_add(one, one, other * other)
 
 
 @step

@@ -13,7 +13,7 @@ from knnpipe.arrays import Array
 from knnpipe.jit import passed_whole, routine, step
 from knnpipe.search import simd
 from knnpipe.search.bound import FLOOR, PANEL, ROUNDOFF, SLACK, set_gate
-from knnpipe.search.heaps import offer
+from knnpipe.search.heaps import admit, offer
 from knnpipe.search.metrics import Metric
 
 RESCORED, ENTERED, VISITS = range(3)
@@ -36,8 +36,8 @@ class Pairing(NamedTuple):
     test_terms: Array
     train_terms: Array
     unit: float
-    distances: Array
-    indices: Array
+    heaps: Any
+    lobbies: Any  # for each test row; they are empty between scans
     gates: Array
     masks: Array  # for each test row, its survivors in the current panel
     queue: Array  # (test row, train row) pairs
@@ -58,9 +58,9 @@ def begin(pairing: Pairing) -> None:
 def distance_to_beat(pairing: Pairing, row: int) -> Any:
     """Return the distance beyond which no train row counts; −infinity if none can at all."""
     heap = np.uintp(pairing.test.numbers[np.uintp(row)])
-    distance = pairing.distances[heap, 0]
+    distance = pairing.heaps.distances[heap, 0]
     if distance <= pairing.metric.least_distance():  # then only an earlier copy could enter
-        return distance if pairing.indices[heap, 0] > pairing.train.numbers[0] else -np.inf
+        return distance if pairing.heaps.indices[heap, 0] > pairing.train.numbers[0] else -np.inf
     return min(distance, pairing.guesses[np.uintp(row), 1])
 
 
@@ -79,7 +79,7 @@ def withdraw_wrong_guesses(pairing: Pairing, rows: range) -> bool:
     is_wrong = False
     for row in rows:
         guess = pairing.guesses[row, 1]
-        is_wrong |= pairing.distances[pairing.test.numbers[row], 0] > guess
+        is_wrong |= pairing.heaps.distances[pairing.test.numbers[row], 0] > guess
         pairing.guesses[row, 0], pairing.guesses[row, 1] = guess, np.inf
     return is_wrong
 
@@ -231,11 +231,20 @@ def rescore_queue(pairing: Pairing, count: int) -> None:
         distance = reported(metric, pairing.sums[pair], test.lengths[row], train.lengths[other])
         heap, index = test.numbers[row], train.numbers[other]
         is_due = (pairing.guesses[row, 0] < distance) & (distance <= pairing.guesses[row, 1])
-        if is_due and offer(pairing.distances, pairing.indices, heap, distance, index):
+        if is_due and offer(pairing.heaps, heap, pairing.lobbies, row, (distance, index)):
             entered += 1
-            if pairing.distances[heap, 0] <= pairing.guesses[row, 1]:
+            if pairing.heaps.distances[heap, 0] <= pairing.guesses[row, 1]:
                 _reset_gate(pairing, row)
     pairing.counts[ENTERED] += entered
+
+
+@step
+def settle(pairing: Pairing, rows: range, queued: int) -> None:
+    """Bring the heaps of some test rows up to date with the queue and their lobbies."""
+    rescore_queue(pairing, queued)
+    if pairing.lobbies.distances.shape[1]:
+        for row in rows:
+            admit(pairing.heaps, pairing.test.numbers[row], pairing.lobbies, row)
 
 
 @step
@@ -266,6 +275,19 @@ def eligible(pairing: Pairing, row: int, first: int) -> Any:
 
 
 @step
+def queue_mask(pairing: Pairing, row: int, first: int, mask: int, count: int) -> int:
+    """Add a test row's survivors in a panel to `count` queued pairs; return their number."""
+    mask &= eligible(pairing, row, first)
+    while mask:
+        enqueue(pairing, count, row, first + simd.lowest_bit(mask))
+        mask, count = mask & (mask - 1), count + 1
+    if count > QUEUE_LENGTH - PANEL - LANES:
+        rescore_queue(pairing, count)
+        count = 0
+    return count
+
+
+@step
 def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> int:
     """Add what the masks let through of a panel to `count` queued pairs; return their number."""
     masks = pairing.masks
@@ -274,14 +296,7 @@ def queue_survivors(pairing: Pairing, rows: range, first: int, count: int) -> in
         while hits:
             row = start + simd.lowest_bit(hits)
             hits &= hits - 1
-            mask = masks[row] & eligible(pairing, row, first)
-            while mask:
-                enqueue(pairing, count, row, first + simd.lowest_bit(mask))
-                mask &= mask - 1
-                count += 1
-            if count > QUEUE_LENGTH - PANEL - LANES:
-                rescore_queue(pairing, count)
-                count = 0
+            count = queue_mask(pairing, row, first, masks[row], count)
     # A longer queue rescores faster, but its pairs cannot narrow their gates while they wait.
     if count >= max(LANES, len(rows) // 2):
         rescore_queue(pairing, count)

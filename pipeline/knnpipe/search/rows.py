@@ -29,6 +29,10 @@ class Rows(NamedTuple):
         groups = self.groups[kept] if len(self.groups) else NO_GROUPS
         return Rows(_read_only(values), numbers, lengths, groups)
 
+    def where(self, kept: Array) -> "Rows":
+        """Return the rows that a mask keeps, with no copy if that is all of them."""
+        return self if kept.all() else self.take(kept)
+
     def as_seen(self, metric: Metric, places: Array | slice = slice(None)) -> Array:
         """Return some of the rows as a metric sees them."""
         values = self.values[places]

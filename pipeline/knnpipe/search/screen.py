@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from knnpipe.arrays import Array
+from knnpipe.jit import cpu_has
 from knnpipe.search.frame import Frame
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing
 from knnpipe.search.rows import Rows
 
 MAX_WIDTH = 1 << 22  # the rounding bounds need width·roundoff well below 1
+SLOWNESS = 1 if cpu_has("avx512f") else 3.3  # of the screens' vector loops, beside rescoring
 
 
 class Packed(NamedTuple):
@@ -21,7 +23,7 @@ class Packed(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Rough nanoseconds, as measured on one CPU. Only their ratios matter, and only for speed."""
+    """Rough nanoseconds, as measured on two CPUs. Only their ratios matter, and only for speed."""
 
     packing: float  # a train row
     pair: float
@@ -37,7 +39,7 @@ class Screen(ABC):
 
     @abstractmethod
     def supports(self, metric: Metric) -> bool:
-        """Tell whether this CPU can run the screen for this metric and width."""
+        """Tell whether the screen serves this metric and width."""
 
     @abstractmethod
     def costs(self, width: int, dimension: float, block_rows: int) -> Costs:

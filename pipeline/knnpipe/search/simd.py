@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from knnpipe.jit import cpu_has
+
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -146,6 +148,18 @@ def store_part(array: Any, index: Any, vector: Any, count: Any) -> Any:
         wanted = _first_lanes(builder, count, vector.type.count)
         name = f"llvm.masked.store.{_suffix(vector.type)}.p0"
         call(builder, name, ir.VoidType(), vector, address, _I32(1), wanted)
+
+    return types.none, emit
+
+
+@operation
+def store_bits(array: Any, position: Any, bits: Any, count: Any) -> Any:
+    """Write `count` bits, from a position that is a multiple of that."""
+
+    def emit(builder: Any, _: Any, data: Any, position: Any, bits: Any, __: Any) -> None:
+        kind, size = ir.IntType(count.literal_value), position.type(count.literal_value)
+        words = builder.bitcast(data, kind.as_pointer())
+        builder.store(builder.trunc(bits, kind), builder.gep(words, [builder.udiv(position, size)]))
 
     return types.none, emit
 
@@ -292,6 +306,17 @@ def _bits(builder: Any, flags: Any) -> Any:
     return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), _I64)
 
 
+def _flags(builder: Any, bits: Any, count: int) -> Any:
+    if cpu_has("avx512f"):
+        flags = builder.trunc(bits, ir.IntType(count))
+        return builder.bitcast(flags, ir.VectorType(ir.IntType(1), count))
+    # Without mask registers, LLVM would take a long mask apart bit by bit.
+    halves, words = builder.bitcast(bits, ir.VectorType(_I32, 2)), ir.VectorType(_I32, count)
+    spread = shuffle(builder, halves, halves, (lane // 32 for lane in range(count)))
+    own = words([1 << lane % 32 for lane in range(count)])
+    return builder.icmp_unsigned("==", builder.and_(spread, own), own)
+
+
 @operation
 def not_above(left: Any, right: Any) -> Any:
     """Return a bit for each lane, set unless left > right. So a NaN sets its bit."""
@@ -315,9 +340,7 @@ def select(bits: Any, if_set: Any, otherwise: Any) -> Any:
     """Take each lane from one of two vectors, as its bit says."""
 
     def emit(builder: Any, kind: Any, bits: Any, *vectors: Any) -> Any:
-        flags = builder.trunc(bits, ir.IntType(kind.count))
-        flags = builder.bitcast(flags, ir.VectorType(ir.IntType(1), kind.count))
-        return builder.select(flags, *vectors)
+        return builder.select(_flags(builder, bits, kind.count), *vectors)
 
     return if_set, emit
 

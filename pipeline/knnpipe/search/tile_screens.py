@@ -8,18 +8,18 @@ import numpy as np
 from knnpipe.arrays import KIB, Array, aligned_empty, ceil_divide, round_up
 from knnpipe.search import bound
 from knnpipe.search.bound import PANEL
-from knnpipe.search.codings import CODES, OFFSET, Differences, Floats, Integers, pack_rows
+from knnpipe.search.codings import Differences, Floats, Integers, ShortSums, pack_rows
 from knnpipe.search.frame import LANES, Frame
-from knnpipe.search.instructions import DOT, STRIP, TILE
+from knnpipe.search.instructions import SHORT_DOT, STRIP, TILE, Instruction
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing
 from knnpipe.search.rows import Rows
-from knnpipe.search.screen import MAX_WIDTH, Costs, Packed, Screen
-from knnpipe.search.tiles import scan_tiles
+from knnpipe.search.screen import MAX_WIDTH, SLOWNESS, Costs, Packed, Screen
+from knnpipe.search.tiles import fill_tiles, scan_tiles
 
 _BATCH_TILES = 86  # their gates and masks stay in the first-level cache
 _BATCH_BYTES = 384 * KIB  # and their words and heaps in the second
-_WORD_COST = 0.009 * 64 / STRIP
+_WORD_COST = 0.009 * SLOWNESS
 
 
 class _TileScreen(Screen):
@@ -30,45 +30,48 @@ class _TileScreen(Screen):
 
     def pack_train(self, rows: Rows, frame: Frame) -> Packed:
         coding, count = self._coding(frame.metric), round_up(len(rows.values), PANEL)
-        strips = aligned_empty((count // STRIP, coding.words + 1, STRIP), coding.dtype)
+        strips = aligned_empty((count // STRIP, coding.words + coding.runs(), STRIP), coding.dtype)
         terms = aligned_empty((bound.TERMS, count), np.float32)
         scratch = aligned_empty((round_up(frame.metric.width, LANES) * LANES,), np.float32)
         return Packed(strips, terms, pack_rows(coding, rows, frame, strips, terms, scratch))
 
     def pack_test(self, rows: Rows, frame: Frame) -> Packed:
-        """Order the words by (tile, word, row), as the kernel reads them."""
         strips, terms, _ = self.pack_train(rows, frame)
-        count, words = len(rows.values), strips.shape[1] - 1
-        columns = np.zeros((words, round_up(count, TILE)), strips.dtype)
-        columns[:, :count] = strips[:, :-1].transpose(1, 0, 2).reshape(words, -1)[:, :count]
-        tiles = columns.reshape(words, -1, TILE).transpose(1, 0, 2).copy()
-        if tiles.dtype.kind == "i":
-            tiles.view(np.uint8)[...] ^= OFFSET
+        shape = ceil_divide(len(rows.values), TILE), self._coding(frame.metric).words, TILE
+        tiles = np.empty(shape, strips.dtype)
+        fill_tiles(tiles.view(np.int32), strips.view(np.int32))
         return Packed(tiles, terms[: bound.ROW_TERMS].copy())
 
     def scan(self, test: Array, train: Array, pairing: Pairing, probed_rows: int) -> None:
-        tile_bytes = test[0].nbytes + TILE * 2 * pairing.distances[0].nbytes
+        tile_bytes = test[0].nbytes + TILE * 2 * pairing.heaps.distances[0].nbytes
         batch = max(4, min(_BATCH_TILES, _BATCH_BYTES // tile_bytes))
         batch = ceil_divide(len(test), ceil_divide(len(test), batch))
-        minima = aligned_empty((TILE + 1, PANEL), np.float32)
-        coding = self._coding(pairing.metric)
-        scan_tiles(coding, test, train, pairing, batch, ceil_divide(probed_rows, PANEL), minima)
+        estimates = aligned_empty((TILE, round_up(probed_rows, PANEL)), np.float32)
+        scan_tiles(self._coding(pairing.metric), test, train, pairing, batch, estimates)
 
 
 class IntegerScreen(_TileScreen):
     """For CPUs with a dot product of 8-bit or 16-bit integers."""
 
-    name = f"int{32 // CODES}"
+    def __init__(self, instruction: Instruction) -> None:
+        self._instruction, self.name = instruction, f"int{32 // instruction.codes}"
 
     def supports(self, metric: Metric) -> bool:
-        return DOT is not None and metric.uses_products and self._coding(metric).largest >= 127
+        return metric.uses_products and _largest_code(metric) >= 127
 
     def _coding(self, metric: Metric) -> Floats:
-        fitting = math.isqrt((2**31 - 1) // metric.width) - 1  # no product overflows int32
-        return Integers(ceil_divide(metric.width, CODES), min(fitting, 127 if CODES == 4 else 2047))
+        instruction = self._instruction
+        words = ceil_divide(metric.width, instruction.codes)
+        kind = ShortSums if instruction is SHORT_DOT else Integers
+        return kind(words, min(_largest_code(metric), instruction.largest))
 
     def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
-        return Costs(3 + 0.1 * width, _WORD_COST * (3 + width / CODES))
+        return Costs(_packing_cost(width), _WORD_COST * (3 + width / self._instruction.codes))
+
+    def pack_test(self, rows: Rows, frame: Frame) -> Packed:
+        packed = super().pack_test(rows, frame)
+        packed.values.view(np.uint8)[...] += self._instruction.offset
+        return packed
 
     def fit(self, frame: Frame, sample: Rows) -> Frame:
         def error(frame: Frame) -> float:
@@ -77,6 +80,14 @@ class IntegerScreen(_TileScreen):
 
         variants = list(frame.variants(sample.as_seen(frame.metric)))
         return min([frame, *variants], key=error) if variants else frame
+
+
+def _packing_cost(width: int) -> float:
+    return (4 + 0.25 * width) * math.sqrt(SLOWNESS)  # as memory limits it too
+
+
+def _largest_code(metric: Metric) -> int:
+    return math.isqrt((2**31 - 1) // metric.width) - 1  # so that no product overflows int32
 
 
 class FloatScreen(_TileScreen):
@@ -91,4 +102,4 @@ class FloatScreen(_TileScreen):
         return (Floats if metric.uses_products else Differences)(metric.width, 0)
 
     def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
-        return Costs(3 + 0.15 * width, _WORD_COST * (3.5 + width))
+        return Costs(_packing_cost(width), _WORD_COST * (3.5 + width))

@@ -10,7 +10,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import kernel, routine, step
 from knnpipe.search import bound, rescore, simd
-from knnpipe.search.bound import PANEL, mark_survivors
+from knnpipe.search.bound import PANEL, estimate, mark_survivors
 from knnpipe.search.codings import Floats
 from knnpipe.search.instructions import STRIP, TILE
 from knnpipe.search.rescore import Pairing
@@ -18,29 +18,59 @@ from knnpipe.search.rescore import Pairing
 _MOST_FROM_A_SET = 24  # of 64 lanes; with more, too many neighbours would share a lane
 
 
+@kernel
+def fill_tiles(tiles: Array, strips: Array) -> None:
+    """Order test rows' words by (tile, word, row). Past the last row, it is repeated."""
+    for row in range(len(tiles) * TILE):
+        packed = min(row, len(strips) * STRIP - 1)
+        source, target = (
+            strips[packed // STRIP, :, packed % STRIP],
+            tiles[row // TILE, :, row % TILE],
+        )
+        for word in range(len(target)):
+            target[word] = source[word]
+
+
+@step
+def _run(coding: Floats, tiles: Array, at: Any, strips: Array, start: int, run: int) -> Any:
+    a = b = c = d = e = f = simd.load(strips, start + (coding.words + run) * STRIP, STRIP)
+    for word in coding.run(run):
+        train, own = simd.load(strips, start + word * STRIP, STRIP), np.uintp(word)
+        a = coding.accumulate(a, tiles[at, own, 0], train)
+        b = coding.accumulate(b, tiles[at, own, 1], train)
+        c = coding.accumulate(c, tiles[at, own, 2], train)
+        d = coding.accumulate(d, tiles[at, own, 3], train)
+        e = coding.accumulate(e, tiles[at, own, 4], train)
+        f = coding.accumulate(f, tiles[at, own, 5], train)
+    a, b, c = coding.widened(a), coding.widened(b), coding.widened(c)
+    return a, b, c, coding.widened(d), coding.widened(e), coding.widened(f)
+
+
 @step
 def _products(coding: Floats, tiles: Array, tile: int, strips: Array, first: int) -> Any:
     """Return the sums of a tile's six test rows with the strip that starts at a train row."""
-    at, start = np.uintp(tile), first * (coding.words + 1)
-    a = b = c = d = e = f = simd.load(strips, start + coding.words * STRIP, STRIP)
-    for word in range(coding.words):
-        train = simd.load(strips, start + word * STRIP, STRIP)
-        a = coding.accumulate(a, tiles[at, word, 0], train)
-        b = coding.accumulate(b, tiles[at, word, 1], train)
-        c = coding.accumulate(c, tiles[at, word, 2], train)
-        d = coding.accumulate(d, tiles[at, word, 3], train)
-        e = coding.accumulate(e, tiles[at, word, 4], train)
-        f = coding.accumulate(f, tiles[at, word, 5], train)
+    at, start = np.uintp(tile), first * (coding.words + coding.runs())
+    a, b, c, d, e, f = _run(coding, tiles, at, strips, start, 0)
+    for run in range(1, coding.runs()):
+        more = _run(coding, tiles, at, strips, start, run)
+        a, b, c = a + more[0], b + more[1], c + more[2]
+        d, e, f = d + more[3], e + more[4], f + more[5]
     return a, b, c, d, e, f
 
 
+@step
+def _rows_of(pairing: Pairing, first_tile: int, last_tile: int) -> range:
+    return range(first_tile * TILE, min(last_tile * TILE, len(pairing.test.values)))
+
+
 @routine
-def _screen(coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch: range) -> None:
-    """Hold each strip in the first-level cache while a batch of tiles passes by."""
-    rows = range(batch.start * TILE, min(batch.stop * TILE, len(pairing.test.values)))
+def _screen(
+    coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch: range, start: int
+) -> None:
+    """From a train row on, hold each strip in the first-level cache while some tiles pass by."""
+    rows = _rows_of(pairing, batch.start, batch.stop)
     gates, masks, queued = pairing.gates, pairing.masks, 0
-    rescore.open_gates(pairing, rows)
-    for panel in range(0, len(pairing.train.values), PANEL):
+    for panel in range(start, len(pairing.train.values), PANEL):
         for part in range(0, PANEL, STRIP):
             terms = bound.strip_terms(pairing.train_terms, panel, part)
             for tile in range(batch.start, batch.stop):
@@ -53,82 +83,81 @@ def _screen(coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch
                 mark_survivors(e, terms, gates, masks, row + 4)
                 mark_survivors(f, terms, gates, masks, row + 5)
         queued = rescore.queue_survivors(pairing, rows, panel, queued)
-    rescore.rescore_queue(pairing, queued)
-
-
-@step
-def _keep_least(products: Any, probe: Any, row: int, member: int) -> None:
-    pairing, terms, minima, first = probe
-    values = bound.estimate(products, terms, pairing.gates, row + member)
-    at = member * PANEL + first % PANEL
-    least = simd.load(minima, at, STRIP)
-    if len(pairing.test.groups):
-        own = min(row + member, len(pairing.test.groups) - 1)
-        values = simd.select(rescore.eligible(pairing, own, first), values, least)
-    simd.store(minima, at, simd.minimum(least, values))
+    rescore.settle(pairing, rows, queued)
 
 
 @routine
-def _guess(
-    coding: Floats,
-    tiles: Array,
-    strips: Array,
-    pairing: Pairing,
-    tile: int,
-    panels: int,
-    minima: Array,
+def _estimate(
+    coding: Floats, tiles: Array, strips: Array, pairing: Pairing, tile: int, out: Array
 ) -> None:
-    """Guess the k-th distances of a tile's rows from the best estimate in each of 64 lanes.
+    """Write a tile's estimates for as many of the first train rows as there is room for."""
+    gates, row, count = pairing.gates, tile * TILE, out.shape[1]
+    for first in range(0, count, STRIP):
+        terms = bound.strip_terms(pairing.train_terms, first & -PANEL, first % PANEL)
+        a, b, c, d, e, f = _products(coding, tiles, tile, strips, first)
+        simd.store(out, first, estimate(a, terms, gates, row))
+        simd.store(out, first + count, estimate(b, terms, gates, row + 1))
+        simd.store(out, first + 2 * count, estimate(c, terms, gates, row + 2))
+        simd.store(out, first + 3 * count, estimate(d, terms, gates, row + 3))
+        simd.store(out, first + 4 * count, estimate(e, terms, gates, row + 4))
+        simd.store(out, first + 5 * count, estimate(f, terms, gates, row + 5))
+
+
+@step
+def _guess(pairing: Pairing, row: int, estimates: Array) -> Any:
+    """Guess a test row's k-th distance from the best estimate in each of 64 lanes.
 
     For a larger k, the panels are dealt into sets, each of which stands for its share of k.
     """
-    k, row = pairing.distances.shape[1], tile * TILE
-    members = min(TILE, len(pairing.test.values) - row)
+    k, total, peak = pairing.heaps.distances.shape[1], 0.0, -np.inf
     sets = (k + _MOST_FROM_A_SET - 1) // _MOST_FROM_A_SET
-    rescore.open_gates(pairing, range(row, row + members))
-    totals, peaks = minima[TILE, :TILE], minima[TILE, TILE : 2 * TILE]
     for number in range(sets):
-        for member in range(TILE):
-            simd.store(minima, member * PANEL, simd.splat(np.float32(np.inf), PANEL))
-        for panel in range(number * PANEL, panels * PANEL, sets * PANEL):
-            for part in range(0, PANEL, STRIP):
-                terms = bound.strip_terms(pairing.train_terms, panel, part)
-                probe = pairing, terms, minima, panel + part
-                a, b, c, d, e, f = _products(coding, tiles, tile, strips, panel + part)
-                _keep_least(a, probe, row, 0)
-                _keep_least(b, probe, row, 1)
-                _keep_least(c, probe, row, 2)
-                _keep_least(d, probe, row, 3)
-                _keep_least(e, probe, row, 4)
-                _keep_least(f, probe, row, 5)
-        for member in range(members):
-            value = rescore.kth_smallest(simd.load(minima, member * PANEL, PANEL), -(-k // sets))
-            totals[member] = totals[member] + value if number else value
-            peaks[member] = max(peaks[member], value) if number else value
-    for member in range(members):
-        value = (totals[member] / sets + peaks[member]) / 2
-        guess = pairing.metric.guess(value, pairing.unit, pairing.test_terms, row + member)
-        rescore.set_guess(pairing, row + member, guess)
+        least = simd.splat(np.float32(np.inf), PANEL)
+        for panel in range(number * PANEL, len(estimates), sets * PANEL):
+            values = simd.load(estimates, panel, PANEL)
+            if len(pairing.test.groups):
+                values = simd.select(rescore.eligible(pairing, row, panel), values, least)
+            least = simd.minimum(least, values)
+        value = rescore.kth_smallest(least, -(-k // sets))
+        total, peak = total + value, max(peak, value)
+    return pairing.metric.guess((total / sets + peak) / 2, pairing.unit, pairing.test_terms, row)
+
+
+@routine
+def _probe(
+    coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch: range, estimates: Array
+) -> None:
+    """Screen the first train rows, but only after their estimates have given each row a guess."""
+    terms, queued = pairing.train_terms, 0
+    for tile in range(batch.start, batch.stop):
+        _estimate(coding, tiles, strips, pairing, tile, estimates)
+        for row in _rows_of(pairing, tile, tile + 1):
+            own = estimates[row - tile * TILE]
+            rescore.set_guess(pairing, row, _guess(pairing, row, own))
+            rescore.open_gates(pairing, range(row, row + 1))
+            for panel in range(0, len(own), PANEL):
+                values = simd.load(own, panel, PANEL)
+                mask = bound.survivors(values, terms, panel, pairing.gates, row)
+                if mask:
+                    queued = rescore.queue_mask(pairing, row, panel, mask, queued)
+    rescore.rescore_queue(pairing, queued)
 
 
 @kernel
 def scan_tiles(
-    coding: Floats,
-    tiles: Array,
-    strips: Array,
-    pairing: Pairing,
-    batch: int,
-    probed: int,
-    minima: Array,
+    coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch: int, estimates: Array
 ) -> None:
-    """Screen all tiles, a batch at a time, after guessing from the first `probed` panels."""
+    """Screen all tiles, a batch at a time. `estimates` has a column for each row to be probed."""
     rescore.begin(pairing)
+    probed = estimates.shape[1]
     for first in range(0, len(tiles), batch):
         last = min(first + batch, len(tiles))
+        rescore.open_gates(pairing, _rows_of(pairing, first, last))
+        if probed:
+            _probe(coding, tiles, strips, pairing, range(first, last), estimates)
+        _screen(coding, tiles, strips, pairing, range(first, last), probed)
         for tile in range(first, last if probed else first):
-            _guess(coding, tiles, strips, pairing, tile, probed, minima)
-        _screen(coding, tiles, strips, pairing, range(first, last))
-        for tile in range(first, last if probed else first):
-            rows = range(tile * TILE, min((tile + 1) * TILE, len(pairing.test.values)))
+            rows = _rows_of(pairing, tile, tile + 1)
             if rescore.withdraw_wrong_guesses(pairing, rows):
-                _screen(coding, tiles, strips, pairing, range(tile, tile + 1))
+                rescore.open_gates(pairing, rows)
+                _screen(coding, tiles, strips, pairing, range(tile, tile + 1), 0)

@@ -16,7 +16,7 @@ from knnpipe.search.frame import LANES, Frame, as_seen
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import QUEUE_LENGTH, Pairing
 from knnpipe.search.rows import Rows
-from knnpipe.search.screen import MAX_WIDTH, Costs, Packed, Screen
+from knnpipe.search.screen import MAX_WIDTH, SLOWNESS, Costs, Packed, Screen
 
 _SAMPLED = 16  # rows of a node, to find its widest column
 
@@ -43,7 +43,8 @@ class TreeScreen(Screen):
 
     def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
         share = min((2 + 2 ** min(dimension, 20)) * PANEL / block_rows, 0.25)
-        return Costs(80 + 2 * width, 0, 14 + 1.5 * width, share / PANEL + 6 / block_rows)
+        visit = (14 + 1.5 * width) * SLOWNESS
+        return Costs(80 + 2 * width, 0, visit, share / PANEL + 6 / block_rows)
 
     def pack_test(self, rows: Rows, frame: Frame) -> Packed:
         return Packed(None, np.zeros((bound.ROW_TERMS, len(rows.values)), np.float32))
@@ -168,7 +169,7 @@ def _search(
     tree: Tree, pairing: Pairing, point: Array, row: int, queued: int, guesses: bool
 ) -> int:
     """Queue a test row's survivors, nearest box first, and return the length of the queue."""
-    metric, k, leaves = pairing.metric, pairing.distances.shape[1], len(tree.rows)
+    metric, k, leaves = pairing.metric, pairing.heaps.distances.shape[1], len(tree.rows)
     _load_point(metric, pairing.test, row, pairing.unit, point)
     limit, fresh, visits = _limit(pairing, row), 0, 0
     for trunk in range(len(tree.branch_lows)):
@@ -212,5 +213,5 @@ def _scan(tree: Tree, pairing: Pairing, point: Array) -> None:
         for row in range(len(pairing.test.values)):
             if attempt == 0 or rescore.withdraw_wrong_guesses(pairing, range(row, row + 1)):
                 queued = _search(tree, pairing, point, row, queued, attempt == 0)
-        rescore.rescore_queue(pairing, queued)
+        rescore.settle(pairing, range(len(pairing.test.values)), queued)
         queued -= queued
