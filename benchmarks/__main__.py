@@ -1,6 +1,7 @@
 """Run the benchmarks, print their tables, and put them into the docs."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import re
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import click
+from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import commands, from_zarr, in_memory, ladder, long_runs, readers, serial
 from benchmarks.cases import CASES
@@ -34,20 +36,17 @@ SECTIONS = {
 PACKAGES = ("numba", "numpy", "zarr", "dask", "faiss-cpu", "scikit-learn", "scikit-learn-intelex")
 
 
-def machine():
-    from llvmlite.binding import get_host_cpu_name
-
+def versions():
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    yield f"{os.cpu_count()} cores of a `{get_host_cpu_name()}` CPU, {platform.system()}."
-    yield f"Python {platform.python_version()}, {versions}."
+    yield f"{platform.system()}, Python {platform.python_version()}, {versions}."
 
 
 def show(section, lines, *, record):
     """Print a section as it is measured, and replace what stands between its marks in the docs."""
     click.echo(f"\n## {section}\n")
-    text = ""
-    for line in lines:
+    text, cpu = "", f"On {os.cpu_count()} cores of a `{get_host_cpu_name()}` CPU."
+    for line in itertools.chain(lines, ["", cpu] * (section != "versions")):
         click.echo(line)
         text += line + "\n"
     if record:
@@ -66,12 +65,14 @@ def main(only, data, record):
         os.execve(sys.executable, sys.orig_argv, best)
     os.environ["BENCH_DATA"] = data
     only = only or ["in-memory", *SECTIONS]
-    show("machine", machine(), record=record)
+    show("versions", versions(), record=record)
     cases = [case for case in CASES if case in only or "in-memory" in only]
     if cases:
         is_whole = record and "in-memory" in only
-        picture = DOCS / "performance.svg" if is_whole else None
-        show("in-memory", in_memory.report(cases, picture), record=is_whole)
+        # CPUs with and without an 8-bit dot product each have a table and a chart.
+        kind = "int8" if in_memory.HAS_BYTE_DOT else "plain"
+        picture = DOCS / f"performance-{kind}.svg" if is_whole else None
+        show(f"in-memory-{kind}", in_memory.report(cases, picture), record=is_whole)
     for section in filter(SECTIONS.__contains__, only):
         show(section, SECTIONS[section](data), record=record)
 

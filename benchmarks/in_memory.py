@@ -16,7 +16,10 @@ from benchmarks import ceiling, chart
 from benchmarks.cases import CASES
 from benchmarks.contestant import TOOLS, checked_rows
 from benchmarks.processes import best_environment
+from knnpipe.search.instructions import DOT
 
+HAS_BYTE_DOT = DOT is not None and DOT.codes == 4  # which the cases' own aims assume
+_AIM_ELSEWHERE = 2
 ROUNDS = 7
 _HOPELESS = 2  # a peer this many times slower than the best right one is timed only once
 _WARM_SECONDS = 3  # a first run that is longer than this has had no warming up to speak of
@@ -85,6 +88,7 @@ def _best_peer(results):
 def report(cases, picture=None):
     """Yield the lines of a Markdown table, and draw the ratios if a file is named."""
     libraries, ratios, peak = set(), {}, ceiling.operations_per_second()
+    aims = {name: CASES[name].target if HAS_BYTE_DOT else _AIM_ELSEWHERE for name in cases}
     yield f"| case | test × train × width, k | {' | '.join(TOOLS)} | ratio | aim | of the ceiling |"
     yield "| --- | --- |" + " ---: |" * (len(TOOLS) + 3)
     for name in cases:
@@ -99,14 +103,14 @@ def report(cases, picture=None):
                 f"{2 * case.test_rows * case.train_rows * case.width / ours['seconds'] / peak:.0%}"
             )
         cells = " | ".join(_cell(results.get(tool)) for tool in TOOLS)
-        aim = f"{case.target:g}×" if case.target else ""
+        aim = f"{aims[name]:g}×" if aims[name] else ""
         yield f"| {name} | {case} | {cells} | {ratio} | {aim} | {share or ours['screen']} |"
     yield ""
     if peak:
         yield f"The ceiling is {peak / 1e9:,.0f} billion 8-bit operations a second."
     yield f"BLAS in FAISS's process: {', '.join(sorted(libraries))}."
     if picture:
-        chart.draw(ratios, {name: CASES[name].target for name in ratios}, picture)
+        chart.draw(ratios, aims, picture)
 
 
 def held_to_avx2(_):

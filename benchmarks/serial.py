@@ -18,6 +18,7 @@ from knnpipe.storage import LocalFolder
 _FREE = [
     (tile_screens, "scan_tiles"),
     (tile_screens, "pack_rows"),
+    (tile_screens, "fill_tiles"),
     (LocalFolder, "_read_part"),
     (LocalFolder, "write_all"),
     (zlib, "crc32"),

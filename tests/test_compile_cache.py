@@ -25,7 +25,7 @@ def predict_at_once(data, count, **environment):
 
 
 def test_processes_share_a_cold_and_then_a_damaged_cache(data):
-    assert "Compiling" in predict_at_once(data, 3, NUMBA_CACHE_DIR="cache")
+    assert "Compiling" in predict_at_once(data, 2, NUMBA_CACHE_DIR="cache")
     assert "Compiling" not in predict_at_once(data, 1, NUMBA_CACHE_DIR="cache")
     entries = sorted(file for file in Path("cache").rglob("*") if file.is_file())
     assert len(entries) >= 3

@@ -77,6 +77,7 @@ REFUSED = {
     "could be names or data": "1.5,2x,3,a\n" + BODY,
     "Line 1 of t.csv could be names": "400,410,kind\n" + "0.5,2,a\n" * 3,
     "Column b of t.csv holds text": "a,b,kind\n1,5%,x\n2,7%,y\n",
+    "says 'Total', like a row of totals": CLEAN + "2.725,9,6.751,Total\n,,,\n",
     "is not closed": CLEAN.replace("007", '"007'),
     "not UTF-8": CLEAN.replace("T cell", "Zürich").encode("cp1252"),
     "Save it as CSV UTF-8": CLEAN.encode("utf-16"),
@@ -92,6 +93,10 @@ def test_a_bad_or_unclear_table_names_the_cause_and_leaves_nothing(phrase):
         convert(REFUSED[phrase], label_column=-1)
     assert phrase in str(error.value)
     assert list(snapshot(".")) == ["t.csv"]
+
+
+def test_a_class_may_be_named_total():
+    assert convert(CLEAN + "1,2,3,total\n" * 2, label_column="kind")["X"].shape == (5, 3)
 
 
 def test_options_settle_what_is_unclear():

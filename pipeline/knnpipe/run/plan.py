@@ -120,14 +120,12 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
 
 
 def _generous_to_lean(shape: Shape, threads: int) -> Iterator[tuple[int, int]]:
-    train, larger = shape.train, 4 * _BLOCK_BYTES[0]
-    is_plenty = train.rows * train.row_bytes > 4 * threads * larger
-    if train.in_memory and shape.test.rows < _FEW_TEST_ROWS and is_plenty:
-        yield threads, larger  # or Python would take longer over each block than the kernels do
-    # Many threads mean small groups, so blocks must grow, or the threads would queue for the GIL.
-    for times in (8, 4, 2):
-        if 4 * times <= threads and train.rows * train.row_bytes > times * _BLOCK_BYTES[0]:
-            yield threads, times * _BLOCK_BYTES[0]
+    train_bytes, usual = shape.train.rows * shape.train.row_bytes, _BLOCK_BYTES[0]
+    # The Python around a scan must not outweigh it. Scans are short if there are few test rows,
+    # or many threads and so small groups; then the blocks grow.
+    has_few = shape.train.in_memory and shape.test.rows < _FEW_TEST_ROWS
+    most = max(threads // 4, 4 * (has_few and train_bytes > 16 * threads * usual))
+    yield from ((threads, n * usual) for n in (8, 4, 2) if n <= most and n * usual < train_bytes)
     yield from ((threads, block_bytes) for block_bytes in _BLOCK_BYTES)
     yield from ((fewer, _BLOCK_BYTES[-1]) for fewer in range(threads - 1, 0, -1))
 

@@ -102,7 +102,7 @@ def mark_survivors(products: Any, strip: Any, gates: Array, masks: Array, row: i
     unscaled = simd.multiply_add(factor, simd.convert(products, np.float32), leeway)
     bound = simd.multiply_add(unscaled, scale, base)
     bits = simd.not_above(bound, simd.splat(gates[at, LIMIT], STRIP))
-    simd.store_bits(masks, row * PANEL + part, bits, STRIP)
+    simd.store_bits(masks, row * (PANEL // STRIP) + part // STRIP, bits, STRIP)
 
 
 @step

@@ -153,13 +153,13 @@ def store_part(array: Any, index: Any, vector: Any, count: Any) -> Any:
 
 
 @operation
-def store_bits(array: Any, position: Any, bits: Any, count: Any) -> Any:
-    """Write `count` bits, from a position that is a multiple of that."""
+def store_bits(array: Any, index: Any, bits: Any, count: Any) -> Any:
+    """Write `count` bits, as if the array's elements had that size."""
 
-    def emit(builder: Any, _: Any, data: Any, position: Any, bits: Any, __: Any) -> None:
-        kind, size = ir.IntType(count.literal_value), position.type(count.literal_value)
-        words = builder.bitcast(data, kind.as_pointer())
-        builder.store(builder.trunc(bits, kind), builder.gep(words, [builder.udiv(position, size)]))
+    def emit(builder: Any, _: Any, data: Any, index: Any, bits: Any, __: Any) -> None:
+        kind = ir.IntType(count.literal_value)
+        address = builder.gep(builder.bitcast(data, kind.as_pointer()), [index])
+        builder.store(builder.trunc(bits, kind), address)
 
     return types.none, emit
 

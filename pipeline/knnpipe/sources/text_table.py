@@ -28,6 +28,7 @@ _HEAD_BYTES, _HEAD_LINES = 256 << 10, 30  # it is judged by at least so much
 _BLOCK_BYTES = MIB
 _BLOCKS_HELD = 48  # Arrow reads 32 ahead
 _WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})?$"  # as Python would write it, so nothing typed is lost
+_TOTAL = r"(?i)^\s*((grand )?totals?|sum):?\s*$"
 
 
 class _Census(NamedTuple):
@@ -122,7 +123,7 @@ class TextTable(Table):
 
     @functools.cached_property
     def _census(self) -> _Census:
-        records, blank, is_used = 0, list[int](), set[int]()
+        records, blank, is_used, last = 0, list[int](), set[int](), []
         for batch in self._parse(dict.fromkeys(range(self._width), pa.string())):
             is_blank = np.ones(len(batch), bool)
             for cells in batch.columns:
@@ -132,7 +133,19 @@ class TextTable(Table):
             is_used.update(place for place in self._doubtful if _lengths(batch[place]).any())
             self._check_quotes(batch[self._width - 1])
             records += len(batch)
+            for row in np.flatnonzero(~is_blank)[-1:]:
+                last = [cells[row] for cells in batch.columns]
+        self._check_totals([cell.as_py() for cell in last])
         return _Census(records - len(blank), blank, is_used)
+
+    def _check_totals(self, last_row: list[str]) -> None:
+        for place in (n for n, cell in enumerate(last_row) if re.match(_TOTAL, cell)):
+            columns = (batch[0] for batch in self._parse({place: pa.string()}))
+            if sum(len(c.filter(pc.match_substring_regex(c, _TOTAL))) for c in columns) == 1:
+                raise InputError(
+                    f"The last row of {self.name} says {last_row[place]!r}, like a row of totals. "
+                    "Delete it, or move it up if it is a sample."
+                )
 
     def _check_quotes(self, cells: Any) -> None:
         # In any other column, a quote that is not closed makes a row of the wrong width.
