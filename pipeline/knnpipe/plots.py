@@ -37,7 +37,7 @@ def check_confusion(class_count: int) -> None:
 def _axes(size: tuple[float, float]) -> Any:
     from matplotlib.figure import Figure
 
-    return Figure(size, dpi=150, layout="constrained").subplots()
+    return Figure(size, dpi=150, layout="compressed").subplots()
 
 
 def draw_tuning(summary: Mapping[str, Any], file: PathLike) -> None:
