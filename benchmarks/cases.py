@@ -104,6 +104,7 @@ CASES = {
     "few-distinct": Case(2048, 200_000, 64, 10, few_distinct),
     "k1": Case(4096, 200_000, 128, 1, normal),
     "k1000": Case(2048, 200_000, 128, 1000, normal),
+    "k-all": Case(2000, 5000, 32, 5000, normal),
     "float16": Case(2048, 200_000, 128, 10, normal, dtype=np.float16),
     "float64": Case(2048, 200_000, 128, 10, doubles, dtype=np.float64),
     "uint8": Case(2048, 200_000, 128, 10, pixels, dtype=np.uint8),

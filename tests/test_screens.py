@@ -157,9 +157,11 @@ def test_no_sum_overflows_where_all_codes_are_as_large_as_they_may_be(screen, co
 
 
 @pytest.mark.parametrize("k", [5, 128, 129, 900])
-def test_heaps_absorb_neighbours_in_any_order(k):
+@pytest.mark.parametrize("unit", [1, 0, 5e-324, -1e304])
+def test_heaps_absorb_neighbours_in_any_order(k, unit):
     random, heaps = np.random.default_rng(0), Heaps.empty(3, k)
-    distances = random.integers(300, size=(3, 2000)).astype(float)
+    distances = random.integers(300, size=(3, 2000)) * float(unit)
+    distances[1, ::90] = 1e300
     for offered in np.split(random.permutation(2000), [1, 40, 1500]):
         heaps.absorb(
             np.repeat(range(3), len(offered)), np.tile(offered, 3), distances[:, offered].ravel()

@@ -12,10 +12,9 @@ from knnpipe.run.machine import Resources
 from knnpipe.run.plan import Plan, make_plan
 from knnpipe.run.resuming import Backlog, Checkpoints, LostWorkError, Pace, keys_of, restore
 from knnpipe.run.runner import Context, Item, Runner, Task, Value, Workspace
-from knnpipe.run.searching import search
+from knnpipe.run.searching import empty_heaps, search
 from knnpipe.run.threads import start_threads
 from knnpipe.search.band import Band
-from knnpipe.search.heaps import Heaps
 from knnpipe.tally import Tally
 
 
@@ -56,11 +55,12 @@ class _Search:
 
     def do_band(self, context: Context, work: tuple[range, list[Partial]]) -> Tally:
         (span, partials), job, saved = work, context.job, context.saved
-        heaps, chunk_rows = Heaps.empty(len(span), job.settings.k), context.plan.chunk_rows
+        heaps, chunk_rows = empty_heaps(context, span), context.plan.chunk_rows
         try:
             restore(saved, span, chunk_rows, heaps, partials)
         except LostWorkError:
-            heaps, partials = Heaps.empty(len(span), job.settings.k), []
+            heaps.clear()
+            partials = []
         checkpoints = Checkpoints(saved, span, chunk_rows, partials, self._pace)
 
         def on_scanned(band: Band, block: range, shares: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from knnpipe.arrays import Array, ceil_divide
+from knnpipe.arrays import Array, as_slice, ceil_divide, cut
 from knnpipe.errors import InputError
 from knnpipe.run import spans
 from knnpipe.run.job import Job
@@ -22,6 +22,15 @@ from knnpipe.sources.source import Source
 from knnpipe.tally import Tally
 
 SCREENS = "__screens"  # a heading in the tally; no column of labels can have such a name
+_CLEARED_PLACES = 1 << 19  # in one task
+
+
+def empty_heaps(context: Context, span: range) -> Heaps:
+    """Make a band's heaps. Threads share the work, as fresh memory is slow to touch."""
+    heaps = Heaps.unset(len(span), context.job.settings.k)
+    pieces = cut(range(len(span)), ceil_divide(_CLEARED_PLACES, context.job.settings.k))
+    context.threads.map(Heaps.clear, [heaps.rows(as_slice(piece)) for piece in pieces])
+    return heaps
 
 
 def search(

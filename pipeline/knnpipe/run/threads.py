@@ -84,7 +84,7 @@ class Threads:
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, _GRAPH_TASKS)):
             graph = {("map", n): (functools.partial(function, i),) for n, i in enumerate(batch)}
-            values += self._compute(graph, list(graph))
+            values += self._compute(graph, list(graph)) if len(batch) > 1 else map(function, batch)
         return values
 
     def stream(

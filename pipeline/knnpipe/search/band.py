@@ -17,7 +17,7 @@ from knnpipe.arrays import Array
 from knnpipe.search.choosing import Chooser
 from knnpipe.search.copies import without_spare_copies
 from knnpipe.search.frame import Frame, centre_of, sample_rows, spaced
-from knnpipe.search.heaps import Heaps
+from knnpipe.search.heaps import Heaps, Lobbies
 from knnpipe.search.instructions import TILE
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import ENTERED, QUEUE_LENGTH, Pairing
@@ -31,7 +31,7 @@ _FEWEST_FOR_COPIES = 512  # test rows, to repay finding the copies in a block
 @dataclass
 class _Group:
     rows: Rows  # numbered by their places in the band
-    lobbies: Heaps
+    lobbies: Lobbies
     lock: threading.Lock = field(default_factory=threading.Lock)
     packed: dict[Screen, Packed] = field(default_factory=dict)  # for the last screen used
     turnover: float | None = None  # how many times the last block refilled its heaps
@@ -55,7 +55,7 @@ class Band:
         self.heaps.distances[rows.numbers[~valid]] = np.nan
         if valid.any():
             rows = rows if is_lasting and valid.all() else rows.take(valid)
-            self._groups.append(_Group(rows, self.heaps.lobbies(len(rows.values))))
+            self._groups.append(_Group(rows, Lobbies.before(self.heaps, len(rows.values))))
 
     def scan(
         self, block: Rows, share: int = 0, shares: int = 1, check: Callable[[], Array] | None = None

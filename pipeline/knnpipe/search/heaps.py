@@ -2,8 +2,7 @@
 
 The heaps are two parallel (rows, k) arrays, and column 0 holds the neighbour to beat. A heap is
 kept wholly in order, farthest first: shifting vectors takes few branches, and is faster than
-sifting. For a large k, newcomers gather in a *lobby*, a short heap of the same kind, and are
-merged in together.
+sifting. For a large k, newcomers gather in a *lobby*, and are then sorted and merged in together.
 """
 
 import math
@@ -21,8 +20,8 @@ _MOST_WITHOUT_LOBBY = 128
 
 
 def lobby_size(k: int) -> int:
-    """Return the size at which filling a lobby costs about as much as merging it."""
-    return math.isqrt(k) if k > _MOST_WITHOUT_LOBBY else 0
+    """Return a size that spreads the cost of a merge, but lets the k-th distance shrink soon."""
+    return min(k // 2, 8 * math.isqrt(k)) if k > _MOST_WITHOUT_LOBBY else 0
 
 
 @passed_whole
@@ -33,13 +32,20 @@ class Heaps(NamedTuple):
     indices: Array
 
     @classmethod
+    def unset(cls, rows: int, k: int) -> "Heaps":
+        """Set memory aside, and leave it untouched."""
+        return cls(np.empty((rows, k)), np.empty((rows, k), np.int64))
+
+    @classmethod
     def empty(cls, rows: int, k: int) -> "Heaps":
         """Make heaps for test rows that have met no train row yet."""
-        return cls(np.full((rows, k), np.inf), np.full((rows, k), NO_ROW, np.int64))
+        heaps = cls.unset(rows, k)
+        heaps.clear()
+        return heaps
 
-    def lobbies(self, rows: int) -> "Heaps":
-        """Make empty lobbies for so many of these heaps."""
-        return Heaps.empty(rows, lobby_size(self.distances.shape[1]))
+    def clear(self) -> None:
+        """Empty every place."""
+        self.distances[...], self.indices[...] = np.inf, NO_ROW
 
     def rows(self, selection: slice) -> "Heaps":
         """Return a view of some test rows' heaps."""
@@ -48,11 +54,40 @@ class Heaps(NamedTuple):
     def absorb(self, rows: Array, indices: Array, distances: Array) -> None:
         """Offer train rows that these heaps have not met. A NaN marks its test row invalid."""
         self.distances[rows[np.isnan(distances)]] = np.nan
-        _offer_all(self, self.lobbies(1), rows, distances, indices)
+        _offer_all(self, Lobbies.before(self, 1), rows, distances, indices)
 
     def sort(self) -> None:
         """Put each row's neighbours nearest first. They are no heaps afterwards."""
         _reverse(self)
+
+
+@passed_whole
+class Lobbies(NamedTuple):
+    """Newcomers in the order of their coming. A last row is where any lobby is sorted."""
+
+    distances: Array
+    indices: Array
+    counts: Array
+    buckets: Array
+
+    @classmethod
+    def before(cls, heaps: Heaps, rows: int) -> "Lobbies":
+        """Make empty lobbies for so many of these heaps."""
+        size = lobby_size(heaps.distances.shape[1])
+        counts = np.zeros(rows if size else 0, np.int64)
+        return cls(*Heaps.unset(rows + 1, size), counts, np.empty(size, np.int64))
+
+
+@step
+def _at(table: Any, row: int, place: int) -> Any:
+    at = np.uintp(row), np.uintp(place)  # unsigned, so that Numba tests for no negative index
+    return table.distances[at], table.indices[at]
+
+
+@step
+def _put(table: Any, row: int, place: int, neighbor: Any) -> None:
+    at = np.uintp(row), np.uintp(place)
+    table.distances[at], table.indices[at] = neighbor
 
 
 @step
@@ -62,90 +97,82 @@ def _is_farther(neighbor: Any, other: Any) -> Any:
 
 
 @step
-def _lanes_farther(distances: Any, indices: Any, distance: Any, index: Any) -> Any:
-    is_tied = simd.not_above(distance, distances)
-    return simd.above(distances, distance) | (is_tied & simd.above(indices, index))
+def _insert(table: Any, row: int, first: int, end: int, gap: int, newcomer: Any) -> int:
+    """Move down by `gap` those from `first` on that are farther than a newcomer, and put it next.
 
-
-@step
-def _shift(heaps: Heaps, at: int, places: int) -> None:
-    simd.store(heaps.distances, at - places, simd.load(heaps.distances, at, _LANES))
-    simd.store(heaps.indices, at - places, simd.load(heaps.indices, at, _LANES))
-
-
-@step
-def _insert(heaps: Heaps, row: int, newcomer: Any) -> None:
-    """Shift the neighbours that are farther than a new one, so that the farthest drops out."""
-    distances, indices, k, first = heaps.distances, heaps.indices, heaps.distances.shape[1], 0
-    while first + _LANES < k and _is_farther(_at(heaps, row, first + _LANES), newcomer):
-        _shift(heaps, row * k + first + 1, 1)
+    Return the place of the first that stays.
+    """
+    while first + _LANES <= end and _is_farther(_at(table, row, first + _LANES - 1), newcomer):
+        at = row * table.distances.shape[1] + first
+        simd.store(table.distances, at - gap, simd.load(table.distances, at, _LANES))
+        simd.store(table.indices, at - gap, simd.load(table.indices, at, _LANES))
         first += _LANES
-    new_distance, new_index = simd.splat(newcomer[0], _LANES), simd.splat(newcomer[1], _LANES)
-    at, left = row * k + first, min(k - first, _LANES)
-    own_distance = simd.load_part(distances, at, _LANES, left)
-    own_index = simd.load_part(indices, at, _LANES, left)
-    moves = _lanes_farther(own_distance, own_index, new_distance, new_index) & ((1 << left) - 1)
-    incoming = simd.select(moves >> 1, simd.shift_down(own_distance), new_distance)
-    simd.store_part(distances, at, simd.select(moves, incoming, own_distance), left)
-    incoming = simd.select(moves >> 1, simd.shift_down(own_index), new_index)
-    simd.store_part(indices, at, simd.select(moves, incoming, own_index), left)
+    while first < end and _is_farther(_at(table, row, first), newcomer):
+        _put(table, row, first - gap, _at(table, row, first))
+        first += 1
+    _put(table, row, first - gap, newcomer)
+    return first
 
 
 @step
-def _at(heaps: Heaps, row: int, place: int) -> Any:
-    at = np.uintp(row), np.uintp(place)  # unsigned, so that Numba tests for no negative index
-    return heaps.distances[at], heaps.indices[at]
-
-
-@step
-def _put(heaps: Heaps, row: int, place: int, neighbor: Any) -> None:
-    at = np.uintp(row), np.uintp(place)
-    heaps.distances[at], heaps.indices[at] = neighbor
+def _sort_lobby(lobbies: Lobbies, lobby: int, count: int) -> None:
+    """Deal newcomers into buckets by distance, farthest first. Few then need to be moved."""
+    distances, buckets, spare = lobbies.distances[lobby], lobbies.buckets, len(lobbies.counts)
+    nearest = farthest = distances[0]
+    for place in range(count):
+        nearest, farthest = min(nearest, distances[place]), max(farthest, distances[place])
+        buckets[place] = 0
+    scale = (count - 1) / (farthest - nearest)
+    scale = scale if scale < np.inf else 0.0
+    for place in range(count):
+        buckets[np.uintp((farthest - distances[place]) * scale)] += 1
+    for place in range(1, count):
+        buckets[place] += buckets[place - 1]
+    for place in range(count):  # each fills from its end, as later copies count as farther
+        bucket = np.uintp((farthest - distances[place]) * scale)
+        buckets[bucket] -= 1
+        _put(lobbies, spare, buckets[bucket], _at(lobbies, lobby, place))
+    for place in range(count - 2, -1, -1):
+        _insert(lobbies, spare, place + 1, count, 1, _at(lobbies, spare, place))
 
 
 @routine
-def admit(heaps: Heaps, row: int, lobbies: Heaps, lobby: int) -> None:
+def admit(heaps: Heaps, row: int, lobbies: Lobbies, lobby: int) -> None:
     """Merge a lobby into a heap, and leave it empty."""
-    k, size, first = heaps.distances.shape[1], lobbies.distances.shape[1], 0
-    while first < size and lobbies.indices[lobby, first] == NO_ROW:
-        first += 1
-    old, new = 0, first
-    for _ in range(first, size):  # as many drop out as come
-        is_old = _is_farther(_at(heaps, row, old), _at(lobbies, lobby, new))
+    k, count, spare = heaps.distances.shape[1], lobbies.counts[lobby], len(lobbies.counts)
+    lobbies.counts[lobby] = 0
+    _sort_lobby(lobbies, lobby, count)
+    old = new = 0
+    for _ in range(count):  # as many drop out as come
+        is_old = _is_farther(_at(heaps, row, old), _at(lobbies, spare, new))
         old, new = old + is_old, new + (not is_old)
-    for place in range(new, size):
-        newcomer, gap = _at(lobbies, lobby, place), size - place
-        while old + _LANES <= k and _is_farther(_at(heaps, row, old + _LANES - 1), newcomer):
-            _shift(heaps, row * k + old, gap)
-            old += _LANES
-        while old < k and _is_farther(_at(heaps, row, old), newcomer):
-            _put(heaps, row, old - gap, _at(heaps, row, old))
-            old += 1
-        _put(heaps, row, old - gap, newcomer)
-    for place in range(first, size):
-        _put(lobbies, lobby, place, (np.inf, NO_ROW))
+    for place in range(new, count):
+        old = _insert(heaps, row, old, k, count - place, _at(lobbies, spare, place))
 
 
 @step
-def offer(heaps: Heaps, row: int, lobbies: Heaps, lobby: int, newcomer: Any) -> bool:
+def offer(heaps: Heaps, row: int, lobbies: Lobbies, lobby: int, newcomer: Any) -> bool:
     """Take a (distance, train row) if it beats a heap's farthest, and tell whether it does.
 
-    It may stay in the lobby until that is admitted.
+    If there are lobbies, it may stay in one until that is admitted.
     """
     if not _is_farther(_at(heaps, row, 0), newcomer):
         return False
-    has_lobby = lobbies.distances.shape[1] > 0
-    _insert(lobbies if has_lobby else heaps, lobby if has_lobby else row, newcomer)
-    if has_lobby and lobbies.indices[lobby, 0] != NO_ROW:
+    if len(lobbies.counts) == 0:
+        _insert(heaps, row, 1, heaps.distances.shape[1], 1, newcomer)
+        return True
+    _put(lobbies, lobby, lobbies.counts[lobby], newcomer)
+    lobbies.counts[lobby] += 1
+    if lobbies.counts[lobby] == len(lobbies.buckets):
         admit(heaps, row, lobbies, lobby)
     return True
 
 
 @kernel
-def _offer_all(heaps: Heaps, lobby: Heaps, rows: Array, distances: Array, indices: Array) -> None:
+def _offer_all(heaps: Heaps, lobby: Lobbies, rows: Array, distances: Array, indices: Array) -> None:
     for entry, row in enumerate(rows):
         offer(heaps, row, lobby, 0, (distances[entry], indices[entry]))
-        if entry + 1 == len(rows) or rows[entry + 1] != row:
+        if len(lobby.counts) and (entry + 1 == len(rows) or rows[entry + 1] != row):
             admit(heaps, row, lobby, 0)
 
 

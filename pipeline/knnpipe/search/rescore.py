@@ -242,7 +242,7 @@ def rescore_queue(pairing: Pairing, count: int) -> None:
 def settle(pairing: Pairing, rows: range, queued: int) -> None:
     """Bring the heaps of some test rows up to date with the queue and their lobbies."""
     rescore_queue(pairing, queued)
-    if pairing.lobbies.distances.shape[1]:
+    if len(pairing.lobbies.counts):
         for row in rows:
             admit(pairing.heaps, pairing.test.numbers[row], pairing.lobbies, row)
 

@@ -325,14 +325,8 @@ def not_above(left: Any, right: Any) -> Any:
 
 @operation
 def above(left: Any, right: Any) -> Any:
-    """Return a bit for each lane, set if left > right."""
-
-    def emit(builder: Any, _: Any, *values: Any) -> Any:
-        is_float = isinstance(left.element, types.Float)
-        compare = builder.fcmp_ordered if is_float else builder.icmp_signed
-        return _bits(builder, compare(">", *values))
-
-    return types.int64, emit
+    """Return a bit for each lane of floats, set if left > right."""
+    return types.int64, lambda b, _, *values: _bits(b, b.fcmp_ordered(">", *values))
 
 
 @operation
@@ -361,12 +355,6 @@ def lowest_bit(bits: Any) -> Any:
 def count_bits(bits: Any) -> Any:
     """Return how many bits are set."""
     return types.int64, lambda builder, _, value: builder.ctpop(value)
-
-
-@operation
-def shift_down(vector: Any) -> Any:
-    """Give each lane the value of the next."""
-    return vector, lambda b, kind, value: shuffle(b, value, value, range(1, kind.count + 1))
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:

@@ -15,10 +15,9 @@ from knnpipe.run.machine import Resources, free_memory, library_bytes
 from knnpipe.run.plan import make_plan
 from knnpipe.run.resuming import LostWorkError, restore, save
 from knnpipe.run.runner import Context, Task, Workspace
-from knnpipe.run.searching import search
+from knnpipe.run.searching import empty_heaps, search
 from knnpipe.run.spans import Spans
 from knnpipe.run.threads import start_threads
-from knnpipe.search.heaps import Heaps
 from knnpipe.tally import Tally
 
 WORKER_BYTES = 300 * MIB  # a worker with knnpipe loaded, and the compiler at its peak
@@ -102,12 +101,12 @@ class Report:
 
 def carry_out(context: Context, assignment: Assignment) -> Report:
     """Do an assignment, in smaller bands if this worker has less memory than the others."""
-    job, saved, chunk_rows = context.job, context.saved, context.plan.chunk_rows
+    saved, chunk_rows = context.saved, context.plan.chunk_rows
     started, report = time.perf_counter(), Report()
     saved.remove(assignment.obsolete)
     partial = Partial(spans.union(assignment.train, *(p.covered for p in assignment.inherits)))
     for span in split(assignment.span, context.plan.band_rows, chunk_rows):
-        heaps = Heaps.empty(len(span), job.settings.k)
+        heaps = empty_heaps(context, span)
         try:
             restore(saved, span, chunk_rows, heaps, assignment.inherits, assignment.hints)
         except LostWorkError as lost:
