@@ -98,10 +98,9 @@ def report(cases, picture=None):
         if best := _best_peer(results):
             ratios[name] = best / ours["seconds"]
             ratio = f"**{ratios[name]:.1f}×**"
-        if peak and ours["screen"] == "int8":
-            share = (
-                f"{2 * case.test_rows * case.train_rows * case.width / ours['seconds'] / peak:.0%}"
-            )
+        rate = 2 * case.test_rows * case.train_rows * case.width / ours["seconds"]
+        if peak and ours["screen"] == "int8" and rate < peak:  # or most pairs were never screened
+            share = f"{rate / peak:.0%}"
         cells = " | ".join(_cell(results.get(tool)) for tool in TOOLS)
         aim = f"{aims[name]:g}×" if aims[name] else ""
         yield f"| {name} | {case} | {cells} | {ratio} | {aim} | {share or ours['screen']} |"
