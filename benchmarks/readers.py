@@ -234,7 +234,7 @@ def _read(source):
     reading = plan_reading(source.layout, len(source), rows, 1, 1 << 30, aligned=False)
     with start_threads(1) as threads:
         windows = reading.windows_of(range(len(source)))
-        threads.stream(source, reading, windows, [lambda _, values: np.ascontiguousarray(values)])
+        threads.stream(source, reading, windows, lambda _, values: np.ascontiguousarray(values))
 
 
 def _written(layout, folder, blocks):

@@ -65,7 +65,7 @@ def test_a_pair_exactly_at_the_kth_distance_survives(
     band._probed = lambda group, block: int(probed)
     for row in range(count):
         heaps.distances[row], heaps.indices[row] = distances[row], LAST_ROW
-        band.scan(rows_for(metric, train[row : row + 1], row))
+        band.scan(band.pack(rows_for(metric, train[row : row + 1], row)))
         assert heaps.indices[row, 0] == row
 
 
@@ -76,7 +76,7 @@ def test_screens_rule_out_nearly_everything(screen, name, monkeypatch):
     band = band_of(metric, test, Heaps.empty(len(test), 5))
     rescored = []
     monkeypatch.setattr(band.chooser, "observe", lambda *seen: rescored.append(seen[-1][RESCORED]))
-    band.scan(rows_for(metric, train, 0))
+    band.scan(band.pack(rows_for(metric, train, 0)))
     assert 5 * len(test) <= sum(rescored) < 0.006 * len(test) * len(train)
 
 
@@ -215,7 +215,7 @@ def test_each_instruction_set_gives_the_same_bits(feature):
     name, features, screens = CPUS[feature]
     script = """import knnpipe, oracle, test_exactness
 from knnpipe.search import choosing
-for screen in choosing.SCREENS[:-2] or choosing.SCREENS[:1]:  # the integer ones, or else float32
+for screen in [s for s in choosing.SCREENS if "int" in s.name] or choosing.SCREENS[:1]:
     choosing.SCREENS = [screen]
     for rows in test_exactness.HARD.values():
         train, test = rows[:-40][-3000:], rows[-40:]

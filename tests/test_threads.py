@@ -30,7 +30,7 @@ def test_windows_go_in_order_with_few_at_once(strips, readers):
         busy.release()
 
     with start_threads(2, readers) as threads:
-        threads.stream(source, reading, reading.windows_of(range(600)), [consume])
+        threads.stream(source, reading, reading.windows_of(range(600)), consume)
     assert used == set(range(600))
 
 

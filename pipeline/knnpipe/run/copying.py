@@ -85,7 +85,7 @@ class Copy:
             advance(len(numbers))
 
         with start_threads(threads) as pool:
-            pool.stream(source, reading, reading.windows_of(range(layout.rows)), [write])
+            pool.stream(source, reading, reading.windows_of(range(layout.rows)), write)
         if seen == {"gap", "fill"}:
             raise InputError(
                 f"{source.name} has both missing values and {field.fill!r}, which is to mark them. "

@@ -83,10 +83,12 @@ def look_up(context: Context, column: Column, indices: Array) -> Array:
     chunks = [as_slice(rows) for rows in cut(range(len(indices)), plan.chunk_rows)]
     pieces = ceil_divide(len(labels), reading.piece_rows)
     shares = min(len(chunks), plan.shares(len(indices), pieces))
-    is_dense = indices.size > shares * len(labels)  # then each label is looked up many times
+    is_dense = indices.size > len(labels)  # then each label is looked up many times
 
-    def fill(share: int, rows: range, values: Array) -> None:
-        table = encode(values) if is_dense else values
+    def tabulate(_: range, values: Array) -> Array:
+        return encode(values) if is_dense else values
+
+    def fill(share: int, rows: range, table: Array) -> None:
         for chunk in chunks[share::shares]:
             inside = (indices[chunk] >= rows.start) & (indices[chunk] < rows.stop)
             found = table[indices[chunk][inside] - rows.start]
@@ -102,6 +104,6 @@ def look_up(context: Context, column: Column, indices: Array) -> Array:
         for window in reading.windows_of(range(len(labels)))
         if is_needed[window[0] // size] or is_needed[window[-1] // size]
     )
-    consumers = [functools.partial(fill, share) for share in range(shares)]
-    context.threads.stream(labels, reading, windows, consumers)
+    fills = [functools.partial(fill, share) for share in range(shares)]
+    context.threads.stream(labels, reading, windows, tabulate, then=fills)
     return encoded

@@ -54,9 +54,12 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
     shares = min(len(chunks), plan.shares(len(span), blocks))
     skipped: set[range] = set()
 
-    def scan(share: int, numbers: range, values: Array) -> None:
+    def centred(numbers: range, values: Array) -> tuple[matrix.Centred, Array]:
         rows, usable = prepare_train(job, numbers, values)
-        block = matrix.centred(metric, rows if usable.all() else rows.take(usable), centre)
+        return matrix.centred(metric, rows.where(usable), centre), usable
+
+    def scan(share: int, numbers: range, train_rows: tuple[matrix.Centred, Array]) -> None:
+        block, usable = train_rows
         for chunk, test in zip(chunks[share::shares], tests[share::shares], strict=True):
             key = field.key_at("distances", chunk.start, numbers.start)
             if key is None or (is_resuming and context.saved.has_staged([key])):
@@ -68,8 +71,8 @@ def _fill_band(context: Context, span: range, train: range, *, is_resuming: bool
                 tile[np.ix_(valid, usable)] = known
             context.output.write(chunk, {"distances": tile}, numbers.start)
 
-    consumers = [functools.partial(scan, share) for share in range(shares)]
-    context.threads.stream(job.train, plan.train, plan.train.windows_of(train), consumers)
+    scans = [functools.partial(scan, share) for share in range(shares)]
+    context.threads.stream(job.train, plan.train, plan.train.windows_of(train), centred, then=scans)
     if train.start:  # each test row is counted once, by the task that has the first train rows
         return Tally()
     context.threads.map(

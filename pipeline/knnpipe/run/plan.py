@@ -21,7 +21,7 @@ from knnpipe.sources.source import Layout
 
 _BLOCK_BYTES = (4 * MIB, MIB, 256 * KIB)  # as float32; it is rescored from the last-level cache
 _GROUP_ROWS = 16_512  # enough for each call of a kernel to outweigh the Python around it
-_SHARE_ROWS = (1 << 10, 1 << 16)  # test rows in a task: enough to repay packing, few enough to stop
+_SHARE_ROWS = (1 << 10, 1 << 16)  # test rows in a task: enough to repay it, few enough to stop soon
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing
 _FEW_TEST_ROWS = 256
 _READERS = 6
@@ -155,7 +155,7 @@ class _Sizes:
     def block_rows(self) -> int:
         if self.shape.is_matrix:
             return self.shape.chunk_columns
-        row_bytes = max(4 * self.shape.train.width, 64)
+        row_bytes = max(4 * self.shape.train.width, 16 if self.shape.test.rows >= 1 << 14 else 64)
         fitting = max(1, self.block_bytes // row_bytes)
         rows = round_up(fitting, PANEL) if fitting > PANEL // 4 else fitting
         return min(rows, self.shape.train.rows)

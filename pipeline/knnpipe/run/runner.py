@@ -51,9 +51,7 @@ class Context:
         """Hand some rows of one of the job's sources to a consumer, piece by piece."""
         source = self.job.test if key == "test" else self.job.sources[key]
         reading = self.plan.readings[key]
-        self.threads.stream(
-            source, reading, reading.windows_of(span), [consumer], in_order=in_order
-        )
+        self.threads.stream(source, reading, reading.windows_of(span), consumer, in_order=in_order)
 
 
 Task: TypeAlias = Callable[[Context, Item], Value]

@@ -11,7 +11,7 @@ from knnpipe.run import spans
 from knnpipe.run.job import Job
 from knnpipe.run.runner import Context
 from knnpipe.run.spans import Spans
-from knnpipe.search.band import Band
+from knnpipe.search.band import Band, Block
 from knnpipe.search.heaps import Heaps
 from knnpipe.search.rows import NO_GROUPS, Rows, rows_for
 from knnpipe.search.scaling import Moments
@@ -64,21 +64,24 @@ def search(
     is_plain = job.train.dtype == job.dtype == np.float32 and not labelled
     is_plain &= job.scaler is None and job.splits is None
 
-    def scan(share: int, numbers: range, values: Array) -> None:
+    def pack(numbers: range, values: Array) -> Block | None:
         if is_plain:
-            block = rows_for(job.metric, np.require(values, job.dtype, ["C", "A"]), numbers.start)
-            band.scan(block, share, shares, lambda: _train_floats(job, numbers, block.values)[1])
-        else:
-            block, usable = prepare_train(job, numbers, values)
-            for lookup in labelled:
-                usable &= lookup(numbers)
-            band.scan(block.where(usable), share, shares)
+            rows = rows_for(job.metric, np.require(values, job.dtype, ["C", "A"]), numbers.start)
+            return band.pack(rows, lambda: _train_floats(job, numbers, rows.values)[1])
+        rows, usable = prepare_train(job, numbers, values)
+        for lookup in labelled:
+            usable &= lookup(numbers)
+        return band.pack(rows.where(usable))
+
+    def scan(share: int, numbers: range, block: Block | None) -> None:
+        if block is not None:
+            band.scan(block, share, shares)
         on_scanned(band, numbers, shares)
 
     context.stream("test", span, add)
     windows = (window for rows in train for window in plan.train.windows_of(rows))
-    consumers = [functools.partial(scan, share) for share in range(shares)]
-    context.threads.stream(job.train, plan.train, windows, consumers)
+    scans = [functools.partial(scan, share) for share in range(shares)]
+    context.threads.stream(job.train, plan.train, windows, pack, then=scans)
     return Tally(band.chooser.pairs_by_screen).under(SCREENS)
 
 

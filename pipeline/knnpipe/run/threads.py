@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import dask.local
 import numpy as np
@@ -18,7 +18,8 @@ from knnpipe.sources.source import Source
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
-Consumer: TypeAlias = Callable[[range, Array], None]  # takes a piece's row numbers and its rows
+Consumer: TypeAlias = Callable[[range, Array], Any]  # takes a piece's row numbers and its rows
+Follower: TypeAlias = Callable[[range, Any], None]  # and this, what a consumer made of them
 Graph: TypeAlias = dict[Any, Any]
 
 _GRAPH_TASKS = 2048  # a longer stream is run as several graphs, one after the other
@@ -92,59 +93,83 @@ class Threads:
         source: Source,
         reading: Reading,
         windows: Iterable[range],
-        consumers: Sequence[Consumer],
+        consumer: Consumer,
         *,
+        then: Sequence[Follower] = (),
         in_order: bool = False,
     ) -> None:
-        """Read each window once, and give each of its pieces to each consumer."""
+        """Read each window once, and give each of its pieces to a consumer.
+
+        What the consumer returns goes to each of the functions in `then`, which may run at once.
+        """
+        if self._pool is None or len(then) == 1:
+            consumer, then = functools.partial(_in_one_task, consumer, then), ()
         if self._pool is None:  # one thread needs no graph, which would double a small job's time
             for window in windows:
-                _hand_all(consumers, reading, window, source.read(window))
+                _hand_all(consumer, reading, window, source.read(window))
             return
         remaining, is_split = iter(windows), reading.strips > 1
         shape, count = (reading.window_rows, source.width), reading.windows * is_split
         buffers = [np.empty(shape, source.dtype) for _ in range(count)]
         lanes = 1 if in_order else self._most_consumers
-        while graph := self._stream_graph(source, reading, remaining, consumers, buffers, lanes):
+        # The plan has room for what each thread has made of one piece.
+        takers = _Takers(consumer, then, lanes or (self._count if then else None), lanes)
+        while graph := _stream_graph(source, reading, remaining, takers, buffers):
             self._compute(graph, [next(reversed(graph))])
 
-    def _stream_graph(
-        self,
-        source: Source,
-        reading: Reading,
-        windows: Iterator[range],
-        consumers: Sequence[Consumer],
-        buffers: list[Array],
-        lanes: int | None,
-    ) -> Graph:
-        """Return the tasks for the next windows. The last task depends on all the others."""
-        graph: Graph = {}
-        pieces: list[Any] = []
-        for number, window in enumerate(windows):
-            # Waiting for all windows up to an earlier one bounds the memory, and keeps the order.
-            room = [("used", number - reading.windows)] if number >= reading.windows else []
-            room += [("window", number - 1)] if number and reading.layout.is_sequential else []
-            load, first = ("window", number), len(pieces)
-            if buffers:
-                out = buffers[number % reading.windows][: len(window)]
-                fills = {
-                    ("strip", number, n): _after(room, source.read_strip, window, columns, out)
-                    for n, columns in enumerate(reading.strip_columns())
-                }
-                graph |= fills | {load: _after(list(fills), np.asarray, out)}
-            else:
-                graph[load] = _after(room, source.read, window)
-            for piece in reading.pieces_of(window):
-                for consumer in consumers:
-                    # Taking turns in lanes keeps an order, or leaves threads free for reads.
-                    turn = [pieces[-lanes]] if lanes and len(pieces) >= lanes else []
-                    pieces.append(("piece", len(pieces)))
-                    hand = functools.partial(_hand, consumer, window, piece)
-                    graph[pieces[-1]] = hand, load, turn
-            graph["used", number] = len, pieces[first:] + [("used", number - 1)] * bool(number)
-            if len(graph) >= _GRAPH_TASKS:
-                break
-        return graph
+
+class _Takers(NamedTuple):
+    consumer: Consumer
+    followers: Sequence[Follower]
+    most_pieces: int | None  # that are taken up at once
+    most_followers: int | None
+
+
+def _stream_graph(
+    source: Source,
+    reading: Reading,
+    windows: Iterator[range],
+    takers: _Takers,
+    buffers: list[Array],
+) -> Graph:
+    """Return the tasks for the next windows. The last task depends on all the others."""
+    graph: Graph = {}
+    pieces: list[Any] = []  # for each, the tasks that end it
+    shares: list[Any] = []
+    for number, window in enumerate(windows):
+        # Waiting for all windows up to an earlier one bounds the memory, and keeps the order.
+        room = [("used", number - reading.windows)] if number >= reading.windows else []
+        room += [("window", number - 1)] if number and reading.layout.is_sequential else []
+        load, first = ("window", number), len(pieces)
+        if buffers:
+            out = buffers[number % reading.windows][: len(window)]
+            fills = {
+                ("strip", number, n): _after(room, source.read_strip, window, columns, out)
+                for n, columns in enumerate(reading.strip_columns())
+            }
+            graph |= fills | {load: _after(list(fills), np.asarray, out)}
+        else:
+            graph[load] = _after(room, source.read, window)
+        for piece in reading.pieces_of(window):
+            key, hand = (
+                ("piece", len(pieces)),
+                functools.partial(_hand, takers.consumer, window, piece),
+            )
+            graph[key] = hand, load, _turn(pieces, takers.most_pieces)
+            for follower in takers.followers:
+                turn = _turn(shares, takers.most_followers)
+                shares.append(("share", len(shares)))
+                graph[shares[-1]] = functools.partial(_follow, follower, piece), key, turn
+            pieces.append(shares[-len(takers.followers) :] or key)
+        graph["used", number] = len, pieces[first:] + [("used", number - 1)] * bool(number)
+        if len(graph) >= _GRAPH_TASKS:
+            break
+    return graph
+
+
+def _turn(earlier: list[Any], lanes: int | None) -> list[Any]:
+    """Return whom to wait for. Lanes keep an order, bound memory, or leave threads for reads."""
+    return [earlier[-lanes]] if lanes and len(earlier) >= lanes else []
 
 
 def _after(keys: list[Any], function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
@@ -152,10 +177,20 @@ def _after(keys: list[Any], function: Callable[..., Any], *arguments: Any) -> tu
     return lambda _: function(*arguments), keys
 
 
-def _hand_all(consumers: Sequence[Consumer], reading: Reading, window: range, rows: Array) -> None:
-    for piece, consumer in itertools.product(reading.pieces_of(window), consumers):
+def _hand_all(consumer: Consumer, reading: Reading, window: range, rows: Array) -> None:
+    for piece in reading.pieces_of(window):
         _hand(consumer, window, piece, rows, None)
 
 
-def _hand(consumer: Consumer, window: range, piece: range, rows: Array, _: Any) -> None:
-    consumer(piece, rows[as_slice(piece, window.start)])
+def _hand(consumer: Consumer, window: range, piece: range, rows: Array, _: Any) -> Any:
+    return consumer(piece, rows[as_slice(piece, window.start)])
+
+
+def _follow(follower: Follower, piece: range, made: Any, _: Any) -> None:
+    follower(piece, made)
+
+
+def _in_one_task(consumer: Consumer, then: Sequence[Follower], piece: range, rows: Array) -> None:
+    made = consumer(piece, rows)
+    for follower in then:
+        follower(piece, made)

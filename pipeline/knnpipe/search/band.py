@@ -7,13 +7,13 @@ all threads screen against the same, tightest, k-th distances.
 
 import contextlib
 import threading
-from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from knnpipe.arrays import Array
+from knnpipe.search.bound import GATE
 from knnpipe.search.choosing import Chooser
 from knnpipe.search.copies import without_spare_copies
 from knnpipe.search.frame import Frame, centre_of, sample_rows, spaced
@@ -36,16 +36,26 @@ class _Group:
     packed: dict[Screen, Packed] = field(default_factory=dict)  # for the last screen used
     turnover: float | None = None  # how many times the last block refilled its heaps
     is_probing: bool = False
+    scans: int = 0
+
+
+@dataclass
+class Block:
+    """Train rows, packed for the screen that seems best. Any number of threads may scan them."""
+
+    rows: Rows
+    packed: tuple[Screen, Packed]
+    waiting: list[_Group]  # that have not met them
 
 
 class Band:
-    """Test rows and their heaps. Add all the rows, then scan each train block once."""
+    """Test rows and their heaps. Add all the rows, then pack and scan each train block once."""
 
     def __init__(self, metric: Metric, heaps: Heaps) -> None:
         self._metric, self.heaps, self.chooser = metric, heaps, Chooser(metric)
         self._groups: list[_Group] = []
         self._frames: dict[Screen, Frame] = {}
-        self._lock = threading.Lock()
+        self._test_rows, self._lock = 0, threading.Lock()
 
     def add(self, rows: Rows, valid: Array, *, is_lasting: bool = False) -> None:
         """Add test rows, numbered by their heaps. Invalid ones get NaN for every distance.
@@ -55,42 +65,56 @@ class Band:
         self.heaps.distances[rows.numbers[~valid]] = np.nan
         if valid.any():
             rows = rows if is_lasting and valid.all() else rows.take(valid)
-            self._groups.append(_Group(rows, Lobbies.before(self.heaps, len(rows.values))))
+            group = _Group(rows, Lobbies.before(self.heaps, len(rows.values)))
+            with self._lock:
+                self._groups.append(group)
+                self._test_rows += len(rows.values)
 
-    def scan(
-        self, block: Rows, share: int = 0, shares: int = 1, check: Callable[[], Array] | None = None
-    ) -> None:
-        """Offer a block of train rows to one share of the test rows.
+    def pack(self, rows: Rows, check: Callable[[], Array] | None = None) -> Block | None:
+        """Make train rows ready to be scanned, unless there is nothing to compare.
 
-        If the block may have invalid rows, `check` tells which are valid, or raises. Packing sees
-        every value anyway, so it is called only if packing cannot vouch for the block.
+        If some may be invalid, `check` tells which are valid, or raises. Packing sees every value
+        anyway, so it is called only if packing cannot vouch for them.
         """
-        groups = self._groups[share::shares]
-        packed = self._packed(block, groups, is_checked=check is None)
-        if packed is None and check is not None:
-            packed = self._packed(block.where(check()), groups, is_checked=True)
-        if packed is None:
-            return
-        (screen, block, train), test_rows = packed, _rows_in(groups)
-        with contextlib.closing(_as_they_come_free(groups)) as free:
-            for group in free:
-                if (better := self.chooser.choose(test_rows, block, screen)) is not screen:
-                    screen, train = better, better.pack_train(block, self._frame_for(better, block))
-                self._scan_group(group, screen, block, train)
+        if not (self._groups and len(rows.values)):
+            return None
+        screen = self.chooser.choose(self._test_rows, rows, None)
+        if check and not (screen.checks_values and screen in self._frames):
+            return self.pack(rows.where(check()))
+        k, has_many = self.heaps.distances.shape[1], self._test_rows >= _FEWEST_FOR_COPIES
+        kept = without_spare_copies(rows, k) if has_many else rows
+        train = self._pack_for(screen, kept)
+        if check and not train.is_bounded:
+            return self.pack(rows.where(check()))
+        return Block(kept, (screen, train), self._groups.copy())
 
-    def _packed(
-        self, block: Rows, groups: list[_Group], *, is_checked: bool
-    ) -> tuple[Screen, Rows, Packed] | None:
-        """Pack a block's rows that count, unless it may be invalid, or there is nothing to do."""
-        if not (groups and len(block.values)):
-            return None
-        screen = self.chooser.choose(_rows_in(groups), block, None)
-        if not (is_checked or (screen.checks_values and screen in self._frames)):
-            return None
-        if _rows_in(groups) >= _FEWEST_FOR_COPIES:
-            block = without_spare_copies(block, self.heaps.distances.shape[1])
-        train = screen.pack_train(block, self._frame_for(screen, block))
-        return (screen, block, train) if is_checked or train.is_bounded else None
+    def scan(self, block: Block, share: int = 0, shares: int = 1) -> None:
+        """Offer a block's rows to one share of the groups, whichever come free."""
+        for _ in range(share, len(self._groups), shares):
+            group = self._claim(block.waiting)
+            try:
+                screen, train = block.packed
+                better = self.chooser.choose(self._test_rows, block.rows, screen)
+                if better is not screen:
+                    block.packed = screen, train = better, self._pack_for(better, block.rows)
+                self._scan_group(group, screen, block.rows, train)
+            finally:
+                group.lock.release()
+
+    def _claim(self, waiting: list[_Group]) -> _Group:
+        """Take a group off a list and lock it. Wait only if all of them are busy."""
+        with self._lock:
+            waiting.sort(key=lambda group: group.scans)  # or all could leave the same one for last
+            for place, group in enumerate(waiting):
+                if group.lock.acquire(blocking=False):
+                    return waiting.pop(place)
+            group = waiting.pop(0)
+        group.lock.acquire()
+        return group
+
+    def _pack_for(self, screen: Screen, rows: Rows) -> Packed:
+        tests = (group.rows for group in self._groups)
+        return screen.pack_train(rows, self._frame_for(screen, rows), tests)
 
     def _scan_group(self, group: _Group, screen: Screen, block: Rows, train: Packed) -> None:
         frame, rows = self._frames[screen], len(group.rows.values)
@@ -106,7 +130,7 @@ class Band:
             unit=float(frame.unit),
             heaps=self.heaps,
             lobbies=group.lobbies,
-            gates=np.empty((padded, 4), np.float32),
+            gates=np.empty(padded * GATE, np.float32),
             masks=np.empty(padded, np.int64),
             queue=np.empty((QUEUE_LENGTH, 2), np.int64),
             sums=np.empty(QUEUE_LENGTH),
@@ -114,7 +138,7 @@ class Band:
             counts=np.zeros(3, np.int64),
         )
         screen.scan(test.values, train.values, pairing, self._probed(group, block))
-        counts = pairing.counts.tolist()
+        counts, group.scans = pairing.counts.tolist(), group.scans + 1
         self.chooser.observe(screen, rows * len(block.values), counts)
         group.turnover = counts[ENTERED] / (rows * self.heaps.distances.shape[1])
 
@@ -150,23 +174,3 @@ class Band:
                 frame = Frame.around(metric, centre, sample.as_seen(metric))
                 self._frames[screen] = screen.fit(frame, sample)
             return self._frames[screen]
-
-
-def _rows_in(groups: list[_Group]) -> int:
-    return sum(len(group.rows.values) for group in groups)
-
-
-def _as_they_come_free(groups: list[_Group]) -> Generator[_Group, None, None]:
-    """Yield each group while holding its lock, and wait only when all that remain are busy."""
-    waiting, busy = deque(groups), 0
-    while waiting:
-        group = waiting.popleft()
-        if group.lock.acquire(blocking=busy > len(waiting)):
-            try:
-                yield group
-            finally:
-                group.lock.release()
-            busy = 0
-        else:
-            waiting.append(group)
-            busy += 1

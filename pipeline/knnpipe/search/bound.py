@@ -25,7 +25,8 @@ from knnpipe.search.instructions import STRIP
 
 ROW_TERMS, TERMS = 4, 6  # the last two are for train rows only
 SCALE, RESIDUAL, NORM, LENGTH, BASE, RATIOS = range(TERMS)  # the rows of an array of terms
-FACTOR, SLOPE, TILT, LIMIT = range(4)  # the columns of an array of gates
+GATE = 4  # numbers
+FACTOR, SLOPE, TILT, LIMIT = range(GATE)
 
 PANEL = 64  # train rows screened together, one bit of a mask each
 
@@ -75,47 +76,58 @@ def set_panel_terms(metric: Any, terms: Array, first: int, count: int) -> None:
 @step
 def set_gate(gates: Array, row: int, gate: Any) -> None:
     """Store a test row's gate."""
-    gates[row, FACTOR], gates[row, SLOPE], gates[row, TILT], gates[row, LIMIT] = gate
+    for part in range(GATE):
+        gates[np.uintp(row * GATE + part)] = gate[part]
+
+
+@step
+def _gate(gates: Array, row: int, part: int) -> Any:
+    return gates[np.uintp(row * GATE + part)]
+
+
+@step
+def _ratios(terms: Array, panel: int) -> Any:
+    return terms[RATIOS, np.uintp(panel)], terms[RATIOS, np.uintp(panel + 1)]
 
 
 @step
 def strip_terms(terms: Array, panel: int, part: int) -> Any:
     """Return s, ρ, ν and the base of a strip of train rows, and its place in its panel."""
-    stride, ratios = terms.shape[1], (terms[RATIOS, panel], terms[RATIOS, panel + 1])
-    scale = simd.load(terms, SCALE * stride + panel + part, STRIP)
-    return scale, ratios, simd.load(terms, BASE * stride + panel + part, STRIP), part
+    scale = simd.load(terms, SCALE * terms.shape[1] + panel + part, STRIP)
+    base = simd.load(terms, BASE * terms.shape[1] + panel + part, STRIP)
+    return scale, _ratios(terms, panel), base, part
 
 
 @step
-def _leeway(ratios: Any, gates: Array, row: int, like: Any) -> Any:
-    """Return SLOPE·ρ + TILT·ν in each lane."""
-    slope = simd.splat_like(like, gates[np.uintp(row), SLOPE])
-    tilt = simd.splat_like(like, gates[np.uintp(row), TILT])
-    return simd.multiply_add(tilt, simd.splat_like(like, ratios[1]), slope * ratios[0])
+def _leeway(pairing: Any, row: int, ratios: Any) -> Any:
+    gates = pairing.gates
+    return pairing.metric.leeway(_gate(gates, row, SLOPE), _gate(gates, row, TILT), ratios)
 
 
 @step
-def mark_survivors(products: Any, strip: Any, gates: Array, masks: Array, row: int) -> None:
+def mark_survivors(pairing: Any, row: int, products: Any, strip: Any) -> None:
     """Set a bit in a test row's mask for each row of a strip that it cannot rule out."""
-    (scale, ratios, base, part), at = strip, np.uintp(row)
-    factor, leeway = simd.splat(gates[at, FACTOR], STRIP), _leeway(ratios, gates, row, scale)
+    scale, ratios, base, part = strip
+    factor = simd.splat(_gate(pairing.gates, row, FACTOR), STRIP)
+    leeway = simd.splat(_leeway(pairing, row, ratios), STRIP)
     unscaled = simd.multiply_add(factor, simd.convert(products, np.float32), leeway)
     bound = simd.multiply_add(unscaled, scale, base)
-    bits = simd.not_above(bound, simd.splat(gates[at, LIMIT], STRIP))
-    simd.store_bits(masks, row * (PANEL // STRIP) + part // STRIP, bits, STRIP)
+    bits = simd.not_above(bound, simd.splat(_gate(pairing.gates, row, LIMIT), STRIP))
+    simd.store_bits(pairing.masks, row * (PANEL // STRIP) + part // STRIP, bits, STRIP)
 
 
 @step
-def estimate(products: Any, strip: Any, gates: Array, row: int) -> Any:
+def estimate(pairing: Any, row: int, products: Any, strip: Any) -> Any:
     """Return the left side of the test as it would be if the stand-ins were exact."""
-    unscaled = simd.convert(products, np.float32) * gates[np.uintp(row), FACTOR]
+    unscaled = simd.convert(products, np.float32) * _gate(pairing.gates, row, FACTOR)
     return simd.multiply_add(unscaled, strip[0], strip[2])
 
 
 @step
-def survivors(estimates: Any, terms: Array, panel: int, gates: Array, row: int) -> Any:
+def survivors(pairing: Any, row: int, estimates: Any, panel: int) -> Any:
     """Finish the test for a panel's estimates, and return the mask."""
+    terms = pairing.train_terms
     scale = simd.load(terms, SCALE * terms.shape[1] + panel, PANEL)
-    leeway = _leeway(strip_terms(terms, panel, 0)[1], gates, row, scale)
+    leeway = simd.splat(_leeway(pairing, row, _ratios(terms, panel)), PANEL)
     bound = simd.multiply_add(leeway, scale, estimates)
-    return simd.not_above(bound, simd.splat(gates[np.uintp(row), LIMIT], PANEL))
+    return simd.not_above(bound, simd.splat(_gate(pairing.gates, row, LIMIT), PANEL))

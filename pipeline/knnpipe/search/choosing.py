@@ -1,5 +1,6 @@
 """Which screen to use next. It changes the speed, and never the result."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.search.bound import PANEL
+from knnpipe.search.direct_screen import DirectScreen
 from knnpipe.search.frame import spaced
 from knnpipe.search.instructions import USABLE
 from knnpipe.search.metrics import Metric
@@ -17,7 +19,12 @@ from knnpipe.search.screen import Costs, Screen
 from knnpipe.search.tile_screens import FloatScreen, IntegerScreen
 from knnpipe.search.tree_screen import TreeScreen
 
-SCREENS: tuple[Screen, ...] = (*map(IntegerScreen, USABLE), FloatScreen(), TreeScreen())
+SCREENS: tuple[Screen, ...] = (
+    *map(IntegerScreen, USABLE),
+    FloatScreen(),
+    TreeScreen(),
+    DirectScreen(),
+)
 
 _FORGETTING = 0.995  # so that a screen which did badly gets another try after some hundred scans
 _PASSING_WASTE = 6  # pairs for each that enters a heap; both dwindle as the heaps improve
@@ -49,6 +56,8 @@ class Chooser:
             self._costs = {screen: screen.costs(width, dimension, rows) for screen in self._excess}
 
         def cost(screen: Screen) -> float:
+            if test_rows > screen.most_test_rows:
+                return math.inf
             packing, pair, visit, visits = self._costs[screen]
             return (
                 packing / test_rows * (screen is not packed)

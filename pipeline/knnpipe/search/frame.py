@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnpipe.arrays import Array
-from knnpipe.jit import passed_whole, step
+from knnpipe.jit import cpu_has, passed_whole, step
 from knnpipe.search import simd
 from knnpipe.search.bound import CEILING, FLOOR
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rows import Rows
 
-LANES = 16  # rows that are framed together, one in each lane
+LANES = 16 if cpu_has("avx512f") else 8  # rows that are framed together, one in each lane
 _LONGEST_ROTATION = 256  # columns
 _CLIPPED = CEILING * 2**9  # still beyond the ceiling after any rotation, and far from overflow
 _BYTE = 256

@@ -50,6 +50,10 @@ class Metric(_Fields):
         """Return what some columns add to the sum."""
         return (x - y) * (x - y)
 
+    def plus_rough_term(self, sums: Any, x: Any, y: Any) -> Any:
+        """Add some columns to a rough sum, with whatever rounding is fastest."""
+        return simd.multiply_add(x - y, x - y, sums)
+
     def distance(self, total: float, has_zero_row: bool) -> Any:
         """Return the distance, given the sum."""
         return np.sqrt(total)
@@ -81,6 +85,10 @@ class Metric(_Fields):
         """Return the gate that lets through each train row within `distance` of a test row."""
         reach = (self.radius(distance) * unit + terms[RESIDUAL, row]) * (1 + SLACK)
         return -2.0 * terms[SCALE, row], -2 * reach, 0.0, reach * reach - terms[NORM, row]
+
+    def leeway(self, slope: float, tilt: float, ratios: Any) -> Any:
+        """Return SLOPE·ρ + TILT·ν. Only dot has a tilt."""
+        return slope * ratios[0]
 
     def base(self, norm: Any, residual: Any) -> Any:
         """Return the part of the bound that depends on a panel's train rows alone."""
@@ -143,6 +151,9 @@ class Dot(_Linear):
         limit = distance * unit * unit + (norm - norm)
         return -1.0 * terms[SCALE, row], -(terms[LENGTH, row] + residual), -residual, limit
 
+    def leeway(self, slope: float, tilt: float, ratios: Any) -> Any:
+        return slope * ratios[0] + tilt * ratios[1]
+
     def estimate(self, product: float, test_norm: float, train_norm: float) -> Any:
         error = (2 * self.width + 12) * _DOUBLE_ROUNDOFF * np.sqrt(test_norm) * np.sqrt(train_norm)
         is_normal = min(abs(product), test_norm, train_norm) > _NO_UNDERFLOW
@@ -156,6 +167,9 @@ class Manhattan(_Linear):
 
     def term(self, x: Any, y: Any) -> Any:
         return simd.absolute(x - y)
+
+    def plus_rough_term(self, sums: Any, x: Any, y: Any) -> Any:
+        return sums + self.term(x, y)
 
     def distance(self, total: float, has_zero_row: bool) -> Any:
         return total

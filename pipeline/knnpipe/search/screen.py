@@ -1,10 +1,15 @@
 """What every screen offers."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from knnpipe.arrays import Array
 from knnpipe.jit import cpu_has
+from knnpipe.search.bound import ROW_TERMS
 from knnpipe.search.frame import Frame
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import Pairing
@@ -18,7 +23,7 @@ class Packed(NamedTuple):
     """Rows in a screen's own form, and their terms for the bound."""
 
     values: Any
-    terms: Array
+    terms: Array = np.empty((0, 0), np.float32)
     is_bounded: bool = False  # every value is known to be finite, and not far from the frame
 
 
@@ -36,6 +41,7 @@ class Screen(ABC):
 
     name: str
     checks_values = False  # as it packs them
+    most_test_rows: float = math.inf
 
     @abstractmethod
     def supports(self, metric: Metric) -> bool:
@@ -49,13 +55,13 @@ class Screen(ABC):
         """Return the variant of a frame that suits it best."""
         return frame
 
-    @abstractmethod
     def pack_test(self, rows: Rows, frame: Frame) -> Packed:
-        """Pack test rows."""
+        """Pack test rows, if the screen does not take them as they are."""
+        return Packed(None, np.zeros((ROW_TERMS, len(rows.values)), np.float32))
 
     @abstractmethod
-    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
-        """Pack train rows."""
+    def pack_train(self, rows: Rows, frame: Frame, tests: Iterable[Rows]) -> Packed:
+        """Pack train rows, to be scanned by these groups of test rows."""
 
     @abstractmethod
     def scan(self, test: Any, train: Any, pairing: Pairing, probed_rows: int) -> None:

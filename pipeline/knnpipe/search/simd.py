@@ -4,11 +4,12 @@ A vector may be wider than the CPU's registers, since LLVM splits it, so all thi
 CPU. Indices count elements from the start of a C-ordered array, and nothing is bounds-checked.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -319,8 +320,23 @@ def _flags(builder: Any, bits: Any, count: int) -> Any:
 
 @operation
 def not_above(left: Any, right: Any) -> Any:
-    """Return a bit for each lane, set unless left > right. So a NaN sets its bit."""
-    return types.int64, lambda b, _, *values: _bits(b, b.fcmp_unordered("<=", *values))
+    """Return a bit for each lane of float32, set unless left > right. So a NaN sets its bit."""
+
+    def emit(builder: Any, _: Any, *sides: Any) -> Any:
+        if cpu_has("avx512f") or not cpu_has("avx2"):
+            return _bits(builder, builder.fcmp_unordered("<=", *sides))
+        # LLVM would pack AVX2's registers into one before it takes their signs, which is slower.
+        binding.initialize_native_asmparser()
+        bits, register = _I64(0), ir.VectorType(ir.FloatType(), 8)
+        kind = ir.FunctionType(ir.LiteralStructType([_I64, register]), [register] * 2)
+        for first in range(0, left.lanes, 8):
+            parts = [shuffle(builder, side, side, range(first, first + 8)) for side in sides]
+            code = "vcmpngtps $3, $2, $1; vmovmskps $1, ${0:k}"
+            own = builder.extract_value(builder.asm(kind, code, "=r,=x,x,x", parts, False), 0)
+            bits = builder.or_(bits, builder.shl(own, _I64(first)))
+        return bits
+
+    return types.int64, emit
 
 
 @operation
@@ -357,16 +373,38 @@ def count_bits(bits: Any) -> Any:
     return types.int64, lambda builder, _, value: builder.ctpop(value)
 
 
+def _exchanged(builder: Any, first: Any, second: Any, bit: int) -> tuple[Any, Any]:
+    """Swap the first vector's lanes that have a bit set with the second's that do not."""
+    size = first.type.count
+    low = (size + lane - bit if lane & bit else lane for lane in range(size))
+    high = (size + lane if lane & bit else lane + bit for lane in range(size))
+    return shuffle(builder, first, second, low), shuffle(builder, first, second, high)
+
+
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
-    size = len(vectors)
-    for bit in (1 << power for power in range(size.bit_length() - 1)):
-        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
-        high = [size + lane if lane & bit else lane + bit for lane in range(size)]
-        vectors = [
-            shuffle(builder, vectors[n & ~bit], vectors[n | bit], high if n & bit else low)
-            for n in range(size)
-        ]
+    for bit in (1 << power for power in range(len(vectors).bit_length() - 1)):
+        for n in range(len(vectors)):
+            if n & bit:
+                vectors[n - bit], vectors[n] = _exchanged(
+                    builder, vectors[n - bit], vectors[n], bit
+                )
     return vectors
+
+
+@operation
+def totals(*vectors: Any) -> Any:
+    """Add up the lanes of each of n vectors of floats, n a power of two, into a vector of n."""
+
+    def emit(builder: Any, kind: Any, *values: Any) -> Any:
+        while half := len(values) // 2:
+            pairs = zip(values[:half], values[half:], strict=True)
+            values = tuple(builder.fadd(*_exchanged(builder, *pair, half)) for pair in pairs)
+        [sums] = values
+        starts = range(0, sums.type.count, kind.count)
+        parts = (shuffle(builder, sums, sums, range(at, at + kind.count)) for at in starts)
+        return functools.reduce(builder.fadd, parts)
+
+    return Vector(vectors[0].element, len(vectors)), emit
 
 
 @operation

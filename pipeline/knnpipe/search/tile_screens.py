@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -28,15 +29,18 @@ class _TileScreen(Screen):
     @abstractmethod
     def _coding(self, metric: Metric) -> Floats: ...
 
-    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
+    def _pack(self, rows: Rows, frame: Frame) -> Packed:
         coding, count = self._coding(frame.metric), round_up(len(rows.values), PANEL)
         strips = aligned_empty((count // STRIP, coding.words + coding.runs(), STRIP), coding.dtype)
         terms = aligned_empty((bound.TERMS, count), np.float32)
         scratch = aligned_empty((round_up(frame.metric.width, LANES) * LANES,), np.float32)
         return Packed(strips, terms, pack_rows(coding, rows, frame, strips, terms, scratch))
 
+    def pack_train(self, rows: Rows, frame: Frame, tests: Iterable[Rows]) -> Packed:
+        return self._pack(rows, frame)
+
     def pack_test(self, rows: Rows, frame: Frame) -> Packed:
-        strips, terms, _ = self.pack_train(rows, frame)
+        strips, terms, _ = self._pack(rows, frame)
         shape = ceil_divide(len(rows.values), TILE), self._coding(frame.metric).words, TILE
         tiles = np.empty(shape, strips.dtype)
         fill_tiles(tiles.view(np.int32), strips.view(np.int32))
@@ -75,7 +79,7 @@ class IntegerScreen(_TileScreen):
 
     def fit(self, frame: Frame, sample: Rows) -> Frame:
         def error(frame: Frame) -> float:
-            residuals = self.pack_train(sample, frame).terms[bound.RESIDUAL, : len(sample.values)]
+            residuals = self._pack(sample, frame).terms[bound.RESIDUAL, : len(sample.values)]
             return float(residuals.mean()) / float(frame.unit) * (1.5 if frame.rotation else 1)
 
         variants = list(frame.variants(sample.as_seen(frame.metric)))

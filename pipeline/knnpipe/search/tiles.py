@@ -68,20 +68,19 @@ def _screen(
     coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch: range, start: int
 ) -> None:
     """From a train row on, hold each strip in the first-level cache while some tiles pass by."""
-    rows = _rows_of(pairing, batch.start, batch.stop)
-    gates, masks, queued = pairing.gates, pairing.masks, 0
+    rows, queued = _rows_of(pairing, batch.start, batch.stop), 0
     for panel in range(start, len(pairing.train.values), PANEL):
         for part in range(0, PANEL, STRIP):
             terms = bound.strip_terms(pairing.train_terms, panel, part)
             for tile in range(batch.start, batch.stop):
                 a, b, c, d, e, f = _products(coding, tiles, tile, strips, panel + part)
                 row = tile * TILE
-                mark_survivors(a, terms, gates, masks, row)
-                mark_survivors(b, terms, gates, masks, row + 1)
-                mark_survivors(c, terms, gates, masks, row + 2)
-                mark_survivors(d, terms, gates, masks, row + 3)
-                mark_survivors(e, terms, gates, masks, row + 4)
-                mark_survivors(f, terms, gates, masks, row + 5)
+                mark_survivors(pairing, row, a, terms)
+                mark_survivors(pairing, row + 1, b, terms)
+                mark_survivors(pairing, row + 2, c, terms)
+                mark_survivors(pairing, row + 3, d, terms)
+                mark_survivors(pairing, row + 4, e, terms)
+                mark_survivors(pairing, row + 5, f, terms)
         queued = rescore.queue_survivors(pairing, rows, panel, queued)
     rescore.settle(pairing, rows, queued)
 
@@ -91,16 +90,16 @@ def _estimate(
     coding: Floats, tiles: Array, strips: Array, pairing: Pairing, tile: int, out: Array
 ) -> None:
     """Write a tile's estimates for as many of the first train rows as there is room for."""
-    gates, row, count = pairing.gates, tile * TILE, out.shape[1]
+    row, count = tile * TILE, out.shape[1]
     for first in range(0, count, STRIP):
         terms = bound.strip_terms(pairing.train_terms, first & -PANEL, first % PANEL)
         a, b, c, d, e, f = _products(coding, tiles, tile, strips, first)
-        simd.store(out, first, estimate(a, terms, gates, row))
-        simd.store(out, first + count, estimate(b, terms, gates, row + 1))
-        simd.store(out, first + 2 * count, estimate(c, terms, gates, row + 2))
-        simd.store(out, first + 3 * count, estimate(d, terms, gates, row + 3))
-        simd.store(out, first + 4 * count, estimate(e, terms, gates, row + 4))
-        simd.store(out, first + 5 * count, estimate(f, terms, gates, row + 5))
+        simd.store(out, first, estimate(pairing, row, a, terms))
+        simd.store(out, first + count, estimate(pairing, row + 1, b, terms))
+        simd.store(out, first + 2 * count, estimate(pairing, row + 2, c, terms))
+        simd.store(out, first + 3 * count, estimate(pairing, row + 3, d, terms))
+        simd.store(out, first + 4 * count, estimate(pairing, row + 4, e, terms))
+        simd.store(out, first + 5 * count, estimate(pairing, row + 5, f, terms))
 
 
 @step
@@ -128,7 +127,7 @@ def _probe(
     coding: Floats, tiles: Array, strips: Array, pairing: Pairing, batch: range, estimates: Array
 ) -> None:
     """Screen the first train rows, but only after their estimates have given each row a guess."""
-    terms, queued = pairing.train_terms, 0
+    queued = 0
     for tile in range(batch.start, batch.stop):
         _estimate(coding, tiles, strips, pairing, tile, estimates)
         for row in _rows_of(pairing, tile, tile + 1):
@@ -136,8 +135,7 @@ def _probe(
             rescore.set_guess(pairing, row, _guess(pairing, row, own))
             rescore.open_gates(pairing, range(row, row + 1))
             for panel in range(0, len(own), PANEL):
-                values = simd.load(own, panel, PANEL)
-                mask = bound.survivors(values, terms, panel, pairing.gates, row)
+                mask = bound.survivors(pairing, row, simd.load(own, panel, PANEL), panel)
                 if mask:
                     queued = rescore.queue_mask(pairing, row, panel, mask, queued)
     rescore.rescore_queue(pairing, queued)

@@ -4,17 +4,19 @@ A block is put in the order of a k-d tree, and cut into leaves of 64 rows and br
 A test row is compared with 64 boxes or rows at once, by direct differences, which do not cancel.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from knnpipe.arrays import Array, aligned_empty, ceil_divide, round_up
 from knnpipe.jit import kernel, passed_whole, step
-from knnpipe.search import bound, rescore, simd
-from knnpipe.search.bound import CEILING, FLOOR, PANEL, ROUNDOFF, SLACK
+from knnpipe.search import rescore, simd
+from knnpipe.search.bound import CEILING, PANEL
 from knnpipe.search.frame import LANES, Frame, as_seen
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import QUEUE_LENGTH, Pairing
+from knnpipe.search.rough import limit_for, stretch, within
 from knnpipe.search.rows import Rows
 from knnpipe.search.screen import MAX_WIDTH, SLOWNESS, Costs, Packed, Screen
 
@@ -46,10 +48,7 @@ class TreeScreen(Screen):
         visit = (14 + 1.5 * width) * SLOWNESS
         return Costs(80 + 2 * width, 0, visit, share / PANEL + 6 / block_rows)
 
-    def pack_test(self, rows: Rows, frame: Frame) -> Packed:
-        return Packed(None, np.zeros((bound.ROW_TERMS, len(rows.values)), np.float32))
-
-    def pack_train(self, rows: Rows, frame: Frame) -> Packed:
+    def pack_train(self, rows: Rows, frame: Frame, tests: Iterable[Rows]) -> Packed:
         seen, width = rows.as_seen(frame.metric), frame.metric.width
         panels = [len(seen)]
         for _ in range(3):
@@ -57,7 +56,7 @@ class TreeScreen(Screen):
         levels = (aligned_empty((panels[n], width, PANEL), seen.dtype) for n in (1, 2, 2, 3, 3))
         tree = Tree(_kd_order(seen), *levels)
         _fill(tree, rows, frame, np.empty(round_up(width, LANES), seen.dtype))
-        return Packed(tree, np.empty((0, 0), np.float32))
+        return Packed(tree)
 
     def scan(self, test: None, train: Tree, pairing: Pairing, probed_rows: int) -> None:
         _scan(train, pairing, np.empty(round_up(pairing.metric.width, LANES), train.rows.dtype))
@@ -115,7 +114,7 @@ def _to_boxes(metric: Metric, point: Array, lows: Array, highs: Array, panel: in
     for column in range(metric.width):
         at, x = (panel * metric.width + column) * PANEL, simd.splat(point[column], PANEL)
         above_low = simd.maximum(x, simd.load(lows, at, PANEL))
-        sums = sums + metric.term(x, simd.minimum(above_low, simd.load(highs, at, PANEL)))
+        sums = metric.plus_rough_term(sums, x, simd.minimum(above_low, simd.load(highs, at, PANEL)))
     return simd.convert(sums, np.float32)
 
 
@@ -124,37 +123,19 @@ def _to_rows(metric: Metric, point: Array, rows: Array, panel: int) -> Any:
     sums = simd.splat(point.dtype.type(0), PANEL)
     for column in range(metric.width):
         others = simd.load(rows, (panel * metric.width + column) * PANEL, PANEL)
-        sums = sums + metric.term(simd.splat(point[column], PANEL), others)
+        sums = metric.plus_rough_term(sums, simd.splat(point[column], PANEL), others)
     return simd.convert(sums, np.float32)
-
-
-@step
-def _stretch(pairing: Pairing) -> Any:
-    return 1 + SLACK + 2 * pairing.metric.width * ROUNDOFF
-
-
-@step
-def _limit(pairing: Pairing, row: int) -> Any:
-    """Return the largest rough sum that a neighbour can have."""
-    distance = rescore.distance_to_beat(pairing, row)
-    reach = (pairing.metric.radius(distance) * pairing.unit + FLOOR) * _stretch(pairing)
-    return np.float32(pairing.metric.total_at(reach) if distance >= 0 else -1)
-
-
-@step
-def _within(sums: Any, limit: Any) -> Any:
-    return simd.not_above(sums, simd.splat(limit, PANEL))
 
 
 @step
 def _nearest(sums: Any, pending: int) -> Any:
     least = simd.smallest(simd.select(pending, sums, simd.splat(np.float32(np.inf), PANEL)))
-    return simd.lowest_bit(pending & _within(sums, least))
+    return simd.lowest_bit(pending & within(sums, least))
 
 
 @step
 def _survivors(tree: Tree, pairing: Pairing, row: int, leaf: int, sums: Any, limit: Any) -> Any:
-    mask = _within(sums, limit) & rescore.first_bits(len(tree.order) - leaf * PANEL)
+    mask = within(sums, limit) & rescore.first_bits(len(tree.order) - leaf * PANEL)
     rest = mask if len(pairing.test.groups) else 0
     while rest:
         member = simd.lowest_bit(rest)
@@ -171,16 +152,16 @@ def _search(
     """Queue a test row's survivors, nearest box first, and return the length of the queue."""
     metric, k, leaves = pairing.metric, pairing.heaps.distances.shape[1], len(tree.rows)
     _load_point(metric, pairing.test, row, pairing.unit, point)
-    limit, fresh, visits = _limit(pairing, row), 0, 0
+    limit, fresh, visits = limit_for(pairing, row), 0, 0
     for trunk in range(len(tree.branch_lows)):
         to_branches = _to_boxes(metric, point, tree.branch_lows, tree.branch_highs, trunk)
         branches = rescore.first_bits(len(tree.leaf_lows) - trunk * PANEL)
-        while branches := branches & _within(to_branches, limit):
+        while branches := branches & within(to_branches, limit):
             branch = trunk * PANEL + _nearest(to_branches, branches)
             branches ^= 1 << branch % PANEL
             to_leaves = _to_boxes(metric, point, tree.leaf_lows, tree.leaf_highs, branch)
             pending, visits = rescore.first_bits(leaves - branch * PANEL), visits + 2
-            while pending := pending & _within(to_leaves, limit):
+            while pending := pending & within(to_leaves, limit):
                 leaf = branch * PANEL + _nearest(to_leaves, pending)
                 pending, visits = pending ^ 1 << leaf % PANEL, visits + 1
                 sums = _to_rows(metric, point, tree.rows, leaf)
@@ -188,10 +169,10 @@ def _search(
                 if guesses and simd.count_bits(mask) > 2 * k:
                     others = simd.splat(np.float32(np.inf), PANEL)
                     kth = rescore.kth_smallest(simd.select(mask, sums, others), k)
-                    reach = metric.radius_of(kth) * _stretch(pairing) / pairing.unit
+                    reach = metric.radius_of(kth) * stretch(pairing) / pairing.unit
                     rescore.set_guess(pairing, row, metric.distance(metric.total_at(reach), False))
-                    limit, guesses = _limit(pairing, row), False
-                    mask &= _within(sums, limit)
+                    limit, guesses = limit_for(pairing, row), False
+                    mask &= within(sums, limit)
                 fresh += simd.count_bits(mask)
                 while mask:
                     other = tree.order[leaf * PANEL + simd.lowest_bit(mask)]
@@ -200,7 +181,7 @@ def _search(
                 guesses &= fresh == 0  # one that came later would disown pairs already offered
                 if fresh >= k + 2 * rescore.LANES or queued > QUEUE_LENGTH - PANEL - rescore.LANES:
                     rescore.rescore_queue(pairing, queued)
-                    limit, fresh, queued = _limit(pairing, row), 0, 0
+                    limit, fresh, queued = limit_for(pairing, row), 0, 0
     pairing.counts[rescore.VISITS] += visits + 2
     return queued
 

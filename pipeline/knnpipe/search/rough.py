@@ -1,0 +1,30 @@
+"""The test for screens that sum direct differences. Nothing cancels, so errors are relative."""
+
+from typing import Any
+
+import numpy as np
+
+from knnpipe.jit import step
+from knnpipe.search import rescore, simd
+from knnpipe.search.bound import FLOOR, PANEL, ROUNDOFF, SLACK
+from knnpipe.search.rescore import Pairing
+
+
+@step
+def stretch(pairing: Pairing) -> Any:
+    """Return the factor by which a rough sum's radius can be off."""
+    return 1 + SLACK + 2 * pairing.metric.width * ROUNDOFF
+
+
+@step
+def limit_for(pairing: Pairing, row: int) -> Any:
+    """Return the largest rough sum that a test row's neighbour can have."""
+    distance = rescore.distance_to_beat(pairing, row)
+    reach = (pairing.metric.radius(distance) * pairing.unit + FLOOR) * stretch(pairing)
+    return np.float32(pairing.metric.total_at(reach) if distance >= 0 else -1)
+
+
+@step
+def within(sums: Any, limit: Any) -> Any:
+    """Return a bit for each of a panel's sums that is not above a limit."""
+    return simd.not_above(sums, simd.splat(limit, PANEL))
