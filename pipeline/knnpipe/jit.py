@@ -41,14 +41,17 @@ _FLAGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrappe
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls. It runs on one thread, without the GIL."""
-    dispatcher = numba.njit(**_FLAGS)(function)
-    dispatcher._cache = _DiskCache(function)
-    return cast(Function, dispatcher)
+class _Aligned(JITCodeLibrary):
+    """Code whose stack starts on a cache line. A vector that is spilled across two pages is slow."""
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            function.attributes.add("nounwind")  # llvmlite writes no alignment on its own
+            function.attributes.alignstack = 64 * bool(function.blocks)
+        super().add_ir_module(module)
 
 
-class _LinkedOnly(JITCodeLibrary):
+class _LinkedOnly(_Aligned):
     """Code that is optimised and assembled only within a kernel, not at each level of calls."""
 
     codegen = SimpleNamespace(set_env=lambda *_: None)
@@ -63,16 +66,32 @@ class _LinkedOnly(JITCodeLibrary):
         return 0
 
 
+class _ForPython(Compiler):
+    def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
+        library = _Aligned(target.codegen(), "kernel")
+        library.enable_object_caching()
+        super().__init__(typing, target, library, *rest)
+
+
 class _ForKernels(Compiler):
     def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
         super().__init__(typing, target, _LinkedOnly(target.codegen(), "routine"), *rest)
 
 
-def routine(function: Function, **flags: bool) -> Function:
+_INNER_FLAGS = {**_FLAGS, "no_cpython_wrapper": True, "pipeline_class": _ForKernels}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It runs on one thread, without the GIL."""
+    dispatcher = numba.njit(**_FLAGS, pipeline_class=_ForPython)(function)
+    dispatcher._cache = _DiskCache(function)
+    return cast(Function, dispatcher)
+
+
+def routine(function: Function, *, is_inlined: bool = False) -> Function:
     """Compile a function that only kernels call."""
-    dispatcher = numba.njit(**_FLAGS, no_cpython_wrapper=True, pipeline_class=_ForKernels, **flags)(
-        function
-    )
+    # Left unsaid, inlining would be inherited from whichever caller is compiled first.
+    dispatcher = numba.njit(**_INNER_FLAGS, forceinline=is_inlined)(function)
     template = dispatcher.get_call_template
     # Numba would compile it again for each constant that it is called with.
     dispatcher.get_call_template = lambda args, kws: template(tuple(map(unliteral, args)), kws)
@@ -81,7 +100,7 @@ def routine(function: Function, **flags: bool) -> Function:
 
 def step(function: Function) -> Function:
     """Compile a small function into the kernels that call it."""
-    return routine(function, forceinline=True)
+    return routine(function, is_inlined=True)
 
 
 def compile_methods(base: Class) -> Class:
@@ -96,12 +115,7 @@ def compile_methods(base: Class) -> Class:
             is_ours = issubclass(self.instance_class, base)
             return getattr(self.instance_class, name) if is_ours else None
 
-        options = {
-            **_FLAGS,
-            "forceinline": True,
-            "no_cpython_wrapper": True,
-            "pipeline_class": _ForKernels,
-        }
+        options = {**_INNER_FLAGS, "forceinline": True}
         overload_method(BaseNamedTuple, name, jit_options=options)(choose)
 
     for name, member in vars(base).items():
