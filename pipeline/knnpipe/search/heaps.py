@@ -5,7 +5,6 @@ kept wholly in order, farthest first: shifting vectors takes few branches, and i
 sifting. For a large k, newcomers gather in a *lobby*, and are then sorted and merged in together.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ _MOST_WITHOUT_LOBBY = 128
 
 def lobby_size(k: int) -> int:
     """Return a size that spreads the cost of a merge, but lets the k-th distance shrink soon."""
-    return min(k // 2, 8 * math.isqrt(k)) if k > _MOST_WITHOUT_LOBBY else 0
+    return k // 3 if k > _MOST_WITHOUT_LOBBY else 0
 
 
 @passed_whole
