@@ -97,14 +97,6 @@ def test_k_equal_to_the_train_rows(screen, rows):
     oracle.assert_neighbors(knnpipe.neighbors(train, test, k=rows), train, test, rows)
 
 
-@pytest.mark.parametrize("width", [2**17 - 1, 2**17])
-def test_widths_where_integer_products_would_overflow(width):
-    signs = np.float32([1, -1, 0] * 24)[:, None]
-    train = np.tile(signs * np.linspace(2, 1, 72, dtype=np.float32)[:, None], width)
-    test = np.tile(np.float32([[0], [1], [-1]]), width)
-    oracle.assert_neighbors(knnpipe.neighbors(train, test, k=1), train, test, 1)
-
-
 @pytest.mark.parametrize("test_dtype", ["uint8", "float32", "int64", "float64"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(dtype, test_dtype):

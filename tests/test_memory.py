@@ -134,6 +134,7 @@ def shapes(draw):
     test_rows, k = draw(st.sampled_from([0, 1, 1000, 10**8])), draw(st.sampled_from([1, 10, 1000]))
     layouts = layout(train_rows, width, 4), layout(test_rows, width, 4)
     options = {"narrow": {"labels": layout(train_rows, 1, 8)}, "is_matrix": draw(st.booleans())}
+    options["suits_trees"] = width <= 3
     return Shape(*layouts, k, 4, 17 + 16 * k, keeps_result=draw(st.booleans()), **options)
 
 

@@ -8,20 +8,23 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial import KDTree
 
 import knnpipe
 import oracle
 from helpers import ROOT, normal
 from knnpipe.jit import cpu_has
 from knnpipe.search import band as bands
-from knnpipe.search import choosing
+from knnpipe.search import choosing, tree_screen
+from knnpipe.search.bound import LENGTH
 from knnpipe.search.choosing import Chooser, screens_for
+from knnpipe.search.frame import Frame
 from knnpipe.search.heaps import Heaps
 from knnpipe.search.instructions import DOT, USABLE
 from knnpipe.search.metrics import METRICS, Metric
 from knnpipe.search.rescore import RESCORED
 from knnpipe.search.rows import rows_for
-from knnpipe.search.tile_screens import IntegerScreen
+from knnpipe.search.tile_screens import FloatScreen, IntegerScreen
 
 needs_integers = pytest.mark.skipif(DOT is None, reason="this CPU has no integer dot product")
 LAST_ROW = np.iinfo(np.int64).max
@@ -31,6 +34,19 @@ def band_of(metric, test, heaps):
     band = bands.Band(metric, heaps)
     band.add(rows_for(metric, test, 0), np.ones(len(test), bool))
     return band
+
+
+def assert_ties_survive(name, train, test, probed=False):
+    """Row i of each side is a pair, and its heap holds a later row at that very distance."""
+    distances = np.diag(oracle.all_distances(train, test, name))[:, None].copy()
+    heaps = Heaps(distances.copy(), np.full(distances.shape, LAST_ROW))
+    metric = METRICS[name](train.shape[1])
+    band = band_of(metric, test, heaps)
+    band._probed = lambda group, block: int(probed)
+    for row in range(len(train)):
+        heaps.distances[row], heaps.indices[row] = distances[row], LAST_ROW
+        band.scan(band.pack(rows_for(metric, train[row : row + 1], row)))
+        assert heaps.indices[row, 0] == row
 
 
 @pytest.mark.parametrize("name", METRICS)
@@ -48,25 +64,31 @@ def band_of(metric, test, heaps):
 def test_a_pair_exactly_at_the_kth_distance_survives(
     screen, name, seed, width, dtype, scale, spread, gap, collinear, probed
 ):
-    """Row i of each side is a pair, and its heap holds a later row at that very distance.
-
-    Rows along one line make the triangle inequality tight, so only the slack keeps them.
-    """
+    """Rows along one line make the triangle inequality tight, so only the slack keeps them."""
     random, count = np.random.default_rng(seed), 40
     sizes = scale * 10.0 ** random.uniform(-spread, spread, (count, 1))
     direction = random.choice([-1.0, 1.0], width)
     points, steps = random.standard_normal((2, count, 1 if collinear else width)) * direction
     test = (points * sizes).astype(dtype)
     train = (test + steps * sizes * gap).astype(dtype)
-    distances = np.diag(oracle.all_distances(train, test, name))[:, None].copy()
-    heaps = Heaps(distances.copy(), np.full((count, 1), LAST_ROW))
-    metric = METRICS[name](width)
-    band = band_of(metric, test, heaps)
-    band._probed = lambda group, block: int(probed)
-    for row in range(count):
-        heaps.distances[row], heaps.indices[row] = distances[row], LAST_ROW
-        band.scan(band.pack(rows_for(metric, train[row : row + 1], row)))
-        assert heaps.indices[row, 0] == row
+    assert_ties_survive(name, train, test, probed)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("width", [514, 2**17, 2**19 + 3])
+def test_long_sums_neither_overflow_nor_drift(screen, name, width):
+    """Equal terms make integer sums as large as they can be, and all round the same way."""
+    sizes = np.float32([[1.1, -1.3, 0.7, 2, -3], [0.9, -1, -0.7, 0.1, -2.9]])
+    train, test = sizes[..., None] * np.sign(normal(1, width))
+    assert_ties_survive(name, train, test)
+
+
+@pytest.mark.parametrize("instruction", USABLE, ids=lambda instruction: instruction.intrinsic)
+def test_long_rows_of_codes_keep_their_length(instruction):
+    metric, rows = Metric(2**19), np.sign(normal(2, 2**19))
+    frame = Frame(metric, np.zeros_like(rows[0]), np.float32(1))
+    terms = IntegerScreen(instruction).pack_train(rows_for(metric, rows, 0), frame, []).terms
+    np.testing.assert_allclose(terms[LENGTH, :2], np.sqrt(metric.width), rtol=0.02)
 
 
 @pytest.mark.parametrize("name", METRICS)
@@ -126,6 +148,28 @@ def test_few_effective_dimensions_go_to_the_tree(monkeypatch):
     np.testing.assert_array_equal(
         result.indices[:99], oracle.nearest(rows[10_000:], rows[:99], 3)[0]
     )
+
+
+def test_many_narrow_rows_share_one_tree(monkeypatch):
+    trees, order = [], tree_screen._kd_order
+    monkeypatch.setattr(tree_screen, "_kd_order", lambda rows: trees.append(1) or order(rows))
+    train, test = normal(300_000, 2), normal(150_000, 2, seed=1)
+    found = knnpipe.neighbors(train, test, k=3, workers=2)
+    np.testing.assert_array_equal(found.indices, KDTree(train).query(test, 3)[1])
+    assert len(trees) == 1
+
+
+def test_a_few_test_rows_are_summed_directly():
+    train, test = normal(9000, 70) + 1000, normal(3, 70, seed=1) + 1000
+    found = knnpipe.neighbors(train, test, k=4)
+    oracle.assert_neighbors(found, train, test, 4)
+    assert found.summary["screen"] == "direct"
+
+
+def test_very_wide_rows_are_still_screened(monkeypatch):
+    monkeypatch.setattr(choosing, "SCREENS", [FloatScreen()])
+    rows = normal(132, 60_000)
+    assert rescored_for_each_row(monkeypatch, rows[4:], rows[:4], k=1) < 10
 
 
 def test_copies_of_a_row_stop_being_rescored(screen, small_pieces, monkeypatch):
@@ -196,6 +240,8 @@ def test_packing_notices_an_invalid_value_in_any_column(screen, small_pieces, va
         train[777, column] = value
         with pytest.raises(knnpipe.InputError, match="Row 777 "):
             knnpipe.neighbors(train, test, metric=metric)
+    found = knnpipe.neighbors(train, test, k=899, metric=metric, drop_invalid=True)
+    assert (np.sort(found.indices) == np.delete(np.arange(900), 777)).all()
 
 
 CPUS = {

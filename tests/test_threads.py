@@ -1,5 +1,6 @@
 """Streaming a source through Dask's threads."""
 
+import functools
 import threading
 import time
 
@@ -32,6 +33,28 @@ def test_windows_go_in_order_with_few_at_once(strips, readers):
     with start_threads(2, readers) as threads:
         threads.stream(source, reading, reading.windows_of(range(600)), consume)
     assert used == set(range(600))
+
+
+@pytest.mark.parametrize(("count", "readers"), [(1, 0), (2, 0), (2, 3)])
+def test_each_piece_is_made_once_for_its_followers_and_few_are_kept(count, readers):
+    [source] = open_nodes(np.arange(200).reshape(200, 1), "train", {})
+    reading = Reading(source.layout, 5, 100, windows=2, strips=1, threads=count)
+    unfollowed, seen = {}, []
+
+    def make(rows, piece):
+        unfollowed[rows] = {0, 1, 2}
+        assert sum(map(bool, unfollowed.copy().values())) <= count
+        return piece.sum()
+
+    def follow(share, rows, total):
+        time.sleep(0.001)
+        seen.append((share, total))
+        unfollowed[rows].remove(share)
+
+    followers = [functools.partial(follow, share) for share in range(3)]
+    with start_threads(count, readers) as threads:
+        threads.stream(source, reading, reading.windows_of(range(200)), make, then=followers)
+    assert [sum(total for own, total in seen if own == share) for share in range(3)] == [19_900] * 3
 
 
 def test_blas_gets_its_threads_back_when_the_last_run_ends():

@@ -42,7 +42,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class _Aligned(JITCodeLibrary):
-    """Code whose stack starts on a cache line. A vector that is spilled across two pages is slow."""
+    """Code whose stack starts on a cache line. A vector spilled across two pages is slow."""
 
     def add_ir_module(self, module: Any) -> None:
         for function in module.functions:

@@ -18,6 +18,7 @@ from knnpipe.run.splits import Splits
 from knnpipe.search.heaps import NO_ROW
 from knnpipe.search.metrics import METRICS, Metric
 from knnpipe.search.scaling import Scaler
+from knnpipe.search.tree_screen import suits_trees
 from knnpipe.sources.features import float_dtype
 from knnpipe.sources.lookup import lookup_bytes
 from knnpipe.sources.source import Layout, Source
@@ -141,6 +142,7 @@ class Job:
             keeps_result=self.keeps_result,
             is_remote=self.is_remote,
             is_matrix=is_matrix,
+            suits_trees=bool(self.features) and not is_matrix and suits_trees(self.metric),
             tally_bytes=max((column.tally_bytes for column in columns), default=0),
             tiling=self.axes.tiling,
             held_bytes=sum(source.layout.held_bytes for source in self.sources.values())

@@ -24,6 +24,7 @@ _GROUP_ROWS = 16_512  # enough for each call of a kernel to outweigh the Python 
 _SHARE_ROWS = (1 << 10, 1 << 16)  # test rows in a task: enough to repay it, few enough to stop soon
 _BAND_ROWS, _BAND_BYTES = 1 << 18, GIB  # beyond these, reading the train set again costs nothing
 _FEW_TEST_ROWS = 256
+_FEWEST_FOR_TREES = 8192  # test rows
 _READERS = 6
 _USUAL_TALLY_BYTES = 2 * MIB  # set aside before the classes are known
 _USABLE = 0.9  # the allocator keeps some of what is freed
@@ -102,7 +103,8 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
         raise InputError(_too_small(sizes, resources))
 
     spare = budget - sizes.scratch - sizes.kept
-    band_rows = max(1, min(shape.test.rows, _BAND_ROWS, _BAND_BYTES // shape.band_row_bytes))
+    most_rows = _BAND_ROWS * max(1, _times_for_trees(shape, 1) // 2)  # each band builds them anew
+    band_rows = max(1, min(shape.test.rows, most_rows, _BAND_BYTES // shape.band_row_bytes))
     if shape.test.stripe_rows > band_rows:  # or each band would decode the stripe again
         band_rows = max(1, min(shape.test.rows, shape.test.stripe_rows))
     for_reading = max(spare - band_rows * shape.band_row_bytes, spare * 3 // 5)
@@ -120,14 +122,32 @@ def make_plan(shape: Shape, resources: Resources) -> Plan:
 
 
 def _generous_to_lean(shape: Shape, threads: int) -> Iterator[tuple[int, int]]:
-    train_bytes, usual = shape.train.rows * shape.train.row_bytes, _BLOCK_BYTES[0]
+    usual, train_bytes = _BLOCK_BYTES[0], shape.train.rows * shape.train.row_bytes
     # The Python around a scan must not outweigh it. Scans are short if there are few test rows,
-    # or many threads and so small groups; then the blocks grow.
+    # or many threads and so small groups.
     has_few = shape.train.in_memory and shape.test.rows < _FEW_TEST_ROWS
-    most = max(threads // 4, 4 * (has_few and train_bytes > 16 * threads * usual))
-    yield from ((threads, n * usual) for n in (8, 4, 2) if n <= most and n * usual < train_bytes)
+    for_scans = max(threads // 4, 4 * (has_few and train_bytes > 16 * threads * usual))
+    for_scans = min(for_scans, 8, train_bytes // usual)
+    for_panel = min(PANEL, shape.train.rows) * _block_row_bytes(shape) / usual
+    times = max(for_scans, min(for_panel, 16), _times_for_trees(shape, threads))
+    while times > 1:
+        yield threads, math.ceil(times * usual)
+        times /= 2
     yield from ((threads, block_bytes) for block_bytes in _BLOCK_BYTES)
     yield from ((fewer, _BLOCK_BYTES[-1]) for fewer in range(threads - 1, 0, -1))
+
+
+def _block_row_bytes(shape: Shape) -> int:
+    return max(4 * shape.train.width, 64)
+
+
+def _times_for_trees(shape: Shape, threads: int) -> int:
+    """Return how much larger blocks should be, as each test row searches a tree for each block."""
+    test_rows = shape.test.rows
+    # But a larger tree is slower to build, and one thread builds it.
+    rows = min(16 * test_rows, max(2 * test_rows, shape.train.rows // threads), shape.train.rows)
+    times = ceil_divide(rows * _block_row_bytes(shape), _BLOCK_BYTES[0])
+    return min(times, 16) if shape.suits_trees and test_rows >= _FEWEST_FOR_TREES else 1
 
 
 def _too_small(sizes: "_Sizes", resources: Resources) -> str:
@@ -155,8 +175,7 @@ class _Sizes:
     def block_rows(self) -> int:
         if self.shape.is_matrix:
             return self.shape.chunk_columns
-        row_bytes = max(4 * self.shape.train.width, 16 if self.shape.test.rows >= 1 << 14 else 64)
-        fitting = max(1, self.block_bytes // row_bytes)
+        fitting = max(1, self.block_bytes // _block_row_bytes(self.shape))
         rows = round_up(fitting, PANEL) if fitting > PANEL // 4 else fitting
         return min(rows, self.shape.train.rows)
 

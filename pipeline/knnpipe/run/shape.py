@@ -29,6 +29,7 @@ class Shape:
     code_bytes: int = 0  # of a neighbour's label, once it is looked up
     is_remote: bool = False
     is_matrix: bool = False
+    suits_trees: bool = False
     tally_bytes: int = 0  # for each thread that finishes a chunk
     tiling: Tiling | None = None  # of the test rows
     held_bytes: int = 0  # from the first band to the last, besides a result in memory

@@ -37,6 +37,12 @@ CEILING = 2.0**40  # a row with a larger value could overflow, so it is never ru
 
 
 @step
+def stretch_of(additions: int) -> Any:
+    """Return the factor by which a sum of differences can be off, if it is so many adds deep."""
+    return 1 + SLACK + 2 * additions * ROUNDOFF
+
+
+@step
 def set_terms(terms: Array, first: int, stand_in: Any, is_huge: int, is_rotated: bool) -> None:
     """Describe some rows, given what a coding says of their stand-ins.
 

@@ -7,7 +7,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import compile_methods, kernel, step
 from knnpipe.search import bound, instructions, simd
-from knnpipe.search.bound import PANEL, ROUNDOFF
+from knnpipe.search.bound import PANEL, ROUNDOFF, SLACK
 from knnpipe.search.frame import LANES, Frame, frame_columns
 from knnpipe.search.instructions import DOT, SHORT_DOT, STRIP
 from knnpipe.search.rows import Rows
@@ -15,9 +15,10 @@ from knnpipe.search.rows import Rows
 CODES = DOT.codes if DOT else 1  # in a word
 OFFSET = DOT.offset if DOT else 0
 
-RUN = 16  # words, after which sums of 16 bits are widened
-# Two halves of runs that are 181 long have a product below 2¹⁵, and rounding moves each code by ½.
-_LONGEST_HALF = 180.9 - 0.5 * (2 * RUN) ** 0.5
+_FLOAT_RUN = 512  # words that are summed apart, so that a term passes through few roundings
+_SHORT_RUN = 16  # words, after which sums of 16 bits are widened
+# Two rows of codes that are this long have a product below 2³¹, or 2¹⁵.
+_LONGEST, _LONGEST_SHORT = 46_340, 180.9
 _ONES = 1 << 16 | 1
 
 
@@ -34,11 +35,11 @@ class Floats(_Fields):
 
     def runs(self) -> int:
         """Return in how many runs of words a product is summed."""
-        return 1
+        return -(-self.words // _FLOAT_RUN)
 
     def run(self, number: int) -> range:
         """Return the words of a run."""
-        return range(self.words)
+        return range(number * _FLOAT_RUN, min((number + 1) * _FLOAT_RUN, self.words))
 
     def accumulate(self, sums: Any, word: Any, words: Any) -> Any:
         """Add the products of a test row's word with some train rows' words."""
@@ -51,7 +52,7 @@ class Floats(_Fields):
     def encode(
         self, values: Array, extremes: Any, frame: Frame, out: Array, at: int, ahead: Any
     ) -> Any:
-        """Write the words of 16 framed rows, and then the value that each run's sums start from.
+        """Write the words of some framed rows, and then the value that each run starts from.
 
         Return their scale, their distance from the rows, their squared norm, and the relative
         error of a product. Meanwhile, fetch the next rows, which start at the place `ahead`.
@@ -63,8 +64,10 @@ class Floats(_Fields):
             simd.store(out, at + column * STRIP, floats)
             wide = simd.convert(floats, np.float64)
             squares = simd.multiply_add(wide, wide, squares)
-        simd.store(out, at + self.words * STRIP, simd.convert(zeros, np.float32))
-        return zeros + 1, zeros, squares, self.words * ROUNDOFF / (1 - self.words * ROUNDOFF)
+        for run in range(self.runs()):
+            simd.store(out, at + (self.words + run) * STRIP, simd.convert(zeros, np.float32))
+        error = (len(self.run(0)) + self.runs()) * ROUNDOFF
+        return zeros + 1, zeros, squares, error / (1 - error)
 
 
 class Differences(Floats):
@@ -80,13 +83,19 @@ class Integers(Floats):
 
     dtype = np.int32  # type: ignore[assignment]
 
+    def runs(self) -> int:
+        return 1
+
+    def run(self, number: int) -> range:
+        return range(self.words)
+
     def per_word(self) -> int:
         """Return how many codes a word holds."""
         return CODES
 
     def safe_scale(self, values: Array) -> Any:
-        """Return the scale below which the sums of 16 framed rows could overflow."""
-        return simd.splat(np.float32(0), LANES)
+        """Return the scale below which the sums of some framed rows could overflow."""
+        return _scale_to_fit(values, self.words * self.per_word(), self.largest)
 
     def start(self, low: Any, high: Any) -> Any:
         """Return what takes off the test rows' offset, given the sums of a run's half words."""
@@ -134,10 +143,10 @@ class ShortSums(Integers):
     """
 
     def runs(self) -> int:
-        return (self.words + RUN - 1) // RUN
+        return -(-self.words // _SHORT_RUN)
 
     def run(self, number: int) -> range:
-        return range(number * RUN, min((number + 1) * RUN, self.words))
+        return range(number * _SHORT_RUN, min((number + 1) * _SHORT_RUN, self.words))
 
     def per_word(self) -> int:
         return SHORT_DOT.codes
@@ -150,7 +159,8 @@ class ShortSums(Integers):
                 low = low + _squares(values, 4 * place)
                 high = high + _squares(values, 4 * place + 2)
             longest = simd.maximum(longest, simd.maximum(low, high))
-        return simd.sqrt(longest) / _LONGEST_HALF
+        scale = simd.sqrt(longest) / (_LONGEST_SHORT - 0.5 * np.sqrt(2 * _SHORT_RUN))
+        return simd.maximum(scale, _scale_to_fit(values, 4 * self.words, self.largest))
 
     def start(self, low: Any, high: Any) -> Any:
         return (low * -SHORT_DOT.offset) & 0xFFFF | (high * -SHORT_DOT.offset) << 16
@@ -168,6 +178,16 @@ def _squares(values: Array, column: int) -> Any:
     one = simd.load(values, column * LANES, LANES)
     other = simd.load(values, (column + 1) * LANES, LANES)
     return simd.multiply_add(one, one, other * other)
+
+
+@step
+def _scale_to_fit(values: Array, columns: int, largest: int) -> Any:
+    """Return a scale that keeps rows of codes short, although rounding moves each code by ½."""
+    squares = simd.splat(np.float32(0), LANES)
+    for column in range(0, columns if np.sqrt(columns) * (largest + 1) > _LONGEST else 0, 2):
+        squares = squares + _squares(values, column)
+    length = simd.sqrt(squares * (1 + SLACK + 2 * columns * ROUNDOFF))
+    return length / (_LONGEST - 0.5 * np.sqrt(columns))
 
 
 @step

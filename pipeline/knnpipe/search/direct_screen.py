@@ -12,7 +12,7 @@ import numpy as np
 from knnpipe.arrays import Array, round_up
 from knnpipe.jit import kernel, step
 from knnpipe.search import rescore, rough, simd
-from knnpipe.search.bound import PANEL
+from knnpipe.search.bound import PANEL, stretch_of
 from knnpipe.search.frame import LANES, Frame
 from knnpipe.search.instructions import TILE
 from knnpipe.search.metrics import Metric
@@ -95,9 +95,9 @@ def _sum_all(metric: Metric, test: Array, train: Array, out: Array) -> None:
 @kernel
 def _scan(sums: Array, pairing: Pairing) -> None:
     rescore.begin(pairing)
-    queued = 0
+    queued, stretch = 0, stretch_of(pairing.metric.width // LANES + LANES)
     for row in range(len(pairing.test.values)):
-        limit = rough.limit_for(pairing, row)
+        limit = rough.limit_for(pairing, row, stretch)
         for panel in range(0, sums.shape[1], PANEL):
             mask = rough.within(simd.load(sums[row], panel, PANEL), limit)
             if mask:
@@ -105,5 +105,5 @@ def _scan(sums: Array, pairing: Pairing) -> None:
                 if queued >= rescore.LANES:
                     rescore.rescore_queue(pairing, queued)
                     queued = 0
-                limit = rough.limit_for(pairing, row)
+                limit = rough.limit_for(pairing, row, stretch)
     rescore.settle(pairing, range(len(pairing.test.values)), queued)

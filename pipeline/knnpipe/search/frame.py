@@ -101,7 +101,7 @@ def _mix(values: Array, first: int, columns: int) -> None:
 
 @step
 def frame_columns(rows: Rows, first: int, frame: Frame, out: Array) -> None:
-    """Write 16 rows in the frame as (column, row), so that no later sum runs across lanes.
+    """Write LANES rows in the frame as (column, row), so that no later sum runs across lanes.
 
     Past the last row, it is repeated.
     """

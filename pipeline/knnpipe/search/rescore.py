@@ -12,7 +12,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import passed_whole, routine, step
 from knnpipe.search import simd
-from knnpipe.search.bound import FLOOR, PANEL, ROUNDOFF, SLACK, set_gate
+from knnpipe.search.bound import FLOOR, PANEL, set_gate, stretch_of
 from knnpipe.search.heaps import admit, offer
 from knnpipe.search.metrics import Metric
 
@@ -202,7 +202,7 @@ def _rough_distance(pairing: Pairing, row: int, other: int) -> Any:
 def _thin_queue(pairing: Pairing, count: int) -> int:
     """Drop the pairs that a rough sum rules out, and return how many are left."""
     metric, queue, kept = pairing.metric, pairing.queue, 0
-    stretch = 1 + SLACK + metric.width * ROUNDOFF
+    stretch = stretch_of(metric.width // _ROUGH_LANES + _ROUGH_LANES)
     for pair in range(count):
         row, other = queue[pair, 0], queue[pair, 1]
         radius = metric.radius(distance_to_beat(pairing, row))
@@ -252,6 +252,7 @@ def enqueue(pairing: Pairing, place: int, test_row: int, train_row: int) -> None
     """Put a pair in the queue."""
     pairing.queue[place, 0], pairing.queue[place, 1] = test_row, train_row
     width = pairing.metric.width
+    simd.prefetch(pairing.train.numbers, train_row)
     for column in range(0, min(width, _PREFETCHED), 16):
         simd.prefetch(pairing.test.values, test_row * width + column)
         simd.prefetch(pairing.train.values, train_row * width + column)

@@ -6,21 +6,15 @@ import numpy as np
 
 from knnpipe.jit import step
 from knnpipe.search import rescore, simd
-from knnpipe.search.bound import FLOOR, PANEL, ROUNDOFF, SLACK
+from knnpipe.search.bound import FLOOR, PANEL
 from knnpipe.search.rescore import Pairing
 
 
 @step
-def stretch(pairing: Pairing) -> Any:
-    """Return the factor by which a rough sum's radius can be off."""
-    return 1 + SLACK + 2 * pairing.metric.width * ROUNDOFF
-
-
-@step
-def limit_for(pairing: Pairing, row: int) -> Any:
+def limit_for(pairing: Pairing, row: int, stretch: float) -> Any:
     """Return the largest rough sum that a test row's neighbour can have."""
     distance = rescore.distance_to_beat(pairing, row)
-    reach = (pairing.metric.radius(distance) * pairing.unit + FLOOR) * stretch(pairing)
+    reach = (pairing.metric.radius(distance) * pairing.unit + FLOOR) * stretch
     return np.float32(pairing.metric.total_at(reach) if distance >= 0 else -1)
 
 

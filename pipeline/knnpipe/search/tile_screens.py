@@ -61,13 +61,13 @@ class IntegerScreen(_TileScreen):
         self._instruction, self.name = instruction, f"int{32 // instruction.codes}"
 
     def supports(self, metric: Metric) -> bool:
-        return metric.uses_products and _largest_code(metric) >= 127
+        return metric.uses_products and metric.width <= MAX_WIDTH
 
     def _coding(self, metric: Metric) -> Floats:
         instruction = self._instruction
         words = ceil_divide(metric.width, instruction.codes)
         kind = ShortSums if instruction is SHORT_DOT else Integers
-        return kind(words, min(_largest_code(metric), instruction.largest))
+        return kind(words, instruction.largest)
 
     def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
         return Costs(_packing_cost(width), _WORD_COST * (3 + width / self._instruction.codes))
@@ -88,10 +88,6 @@ class IntegerScreen(_TileScreen):
 
 def _packing_cost(width: int) -> float:
     return (4 + 0.25 * width) * math.sqrt(SLOWNESS)  # as memory limits it too
-
-
-def _largest_code(metric: Metric) -> int:
-    return math.isqrt((2**31 - 1) // metric.width) - 1  # so that no product overflows int32
 
 
 class FloatScreen(_TileScreen):

@@ -21,14 +21,13 @@ _MOST_FROM_A_SET = 24  # of 64 lanes; with more, too many neighbours would share
 @kernel
 def fill_tiles(tiles: Array, strips: Array) -> None:
     """Order test rows' words by (tile, word, row). Past the last row, it is repeated."""
-    for row in range(len(tiles) * TILE):
-        packed = min(row, len(strips) * STRIP - 1)
-        source, target = (
-            strips[packed // STRIP, :, packed % STRIP],
-            tiles[row // TILE, :, row % TILE],
-        )
-        for word in range(len(target)):
-            target[word] = source[word]
+    for tile in range(len(tiles)):
+        for word in range(tiles.shape[1]):
+            for place in range(TILE):
+                row = np.uintp(min(tile * TILE + place, len(strips) * STRIP - 1))
+                tiles[tile, word, place] = strips[
+                    row // np.uintp(STRIP), word, row % np.uintp(STRIP)
+                ]
 
 
 @step

@@ -1,7 +1,7 @@
 """The screen for rows of few effective dimensions, or in far clusters: it skips most pairs.
 
-A block is put in the order of a k-d tree, and cut into leaves of 64 rows and branches of 64 leaves.
-A test row is compared with 64 boxes or rows at once, by direct differences, which do not cancel.
+A block is put in the order of a k-d tree, and cut into leaves of 64 rows, branches of 64 leaves and
+trunks of 64 branches. A test row is compared with 64 boxes or rows at once, by direct differences.
 """
 
 from collections.abc import Iterable
@@ -12,14 +12,15 @@ import numpy as np
 from knnpipe.arrays import Array, aligned_empty, ceil_divide, round_up
 from knnpipe.jit import kernel, passed_whole, step
 from knnpipe.search import rescore, simd
-from knnpipe.search.bound import CEILING, PANEL
+from knnpipe.search.bound import CEILING, PANEL, stretch_of
 from knnpipe.search.frame import LANES, Frame, as_seen
 from knnpipe.search.metrics import Metric
 from knnpipe.search.rescore import QUEUE_LENGTH, Pairing
-from knnpipe.search.rough import limit_for, stretch, within
+from knnpipe.search.rough import limit_for, within
 from knnpipe.search.rows import Rows
-from knnpipe.search.screen import MAX_WIDTH, SLOWNESS, Costs, Packed, Screen
+from knnpipe.search.screen import SLOWNESS, Costs, Packed, Screen
 
+_WIDEST = 4096  # beyond this, a block has hardly more than one leaf
 _SAMPLED = 16  # rows of a node, to find its widest column
 
 
@@ -41,7 +42,7 @@ class TreeScreen(Screen):
     name = "tree"
 
     def supports(self, metric: Metric) -> bool:
-        return metric.is_centred and metric.width <= MAX_WIDTH
+        return metric.is_centred and metric.width <= _WIDEST
 
     def costs(self, width: int, dimension: float, block_rows: int) -> Costs:
         share = min((2 + 2 ** min(dimension, 20)) * PANEL / block_rows, 0.25)
@@ -54,12 +55,17 @@ class TreeScreen(Screen):
         for _ in range(3):
             panels.append(ceil_divide(panels[-1], PANEL))
         levels = (aligned_empty((panels[n], width, PANEL), seen.dtype) for n in (1, 2, 2, 3, 3))
-        tree = Tree(_kd_order(seen), *levels)
+        tree = Tree(_kd_order(seen).astype(np.int32), *levels)
         _fill(tree, rows, frame, np.empty(round_up(width, LANES), seen.dtype))
         return Packed(tree)
 
     def scan(self, test: None, train: Tree, pairing: Pairing, probed_rows: int) -> None:
         _scan(train, pairing, np.empty(round_up(pairing.metric.width, LANES), train.rows.dtype))
+
+
+def suits_trees(metric: Metric) -> bool:
+    """Tell whether rows are so narrow that a tree is likely to pay, whatever their values."""
+    return TreeScreen().supports(metric) and metric.width <= 8
 
 
 def _kd_order(values: Array) -> Array:
@@ -134,6 +140,16 @@ def _nearest(sums: Any, pending: int) -> Any:
 
 
 @step
+def _nearest_trunk(metric: Metric, point: Array, tree: Tree) -> int:
+    nearest = np.float32(np.inf), 0
+    for trunk in range(len(tree.branch_lows)):
+        sums = _to_boxes(metric, point, tree.branch_lows, tree.branch_highs, trunk)
+        if simd.smallest(sums) < nearest[0]:
+            nearest = simd.smallest(sums), trunk
+    return nearest[1]
+
+
+@step
 def _survivors(tree: Tree, pairing: Pairing, row: int, leaf: int, sums: Any, limit: Any) -> Any:
     mask = within(sums, limit) & rescore.first_bits(len(tree.order) - leaf * PANEL)
     rest = mask if len(pairing.test.groups) else 0
@@ -152,8 +168,11 @@ def _search(
     """Queue a test row's survivors, nearest box first, and return the length of the queue."""
     metric, k, leaves = pairing.metric, pairing.heaps.distances.shape[1], len(tree.rows)
     _load_point(metric, pairing.test, row, pairing.unit, point)
-    limit, fresh, visits = limit_for(pairing, row), 0, 0
-    for trunk in range(len(tree.branch_lows)):
+    stretch, trunks = stretch_of(metric.width), len(tree.branch_lows)
+    limit, fresh, visits = limit_for(pairing, row, stretch), 0, 0
+    first_trunk = _nearest_trunk(metric, point, tree) if trunks > 1 else 0
+    for turn in range(first_trunk, first_trunk + trunks):
+        trunk = turn if turn < trunks else turn - trunks
         to_branches = _to_boxes(metric, point, tree.branch_lows, tree.branch_highs, trunk)
         branches = rescore.first_bits(len(tree.leaf_lows) - trunk * PANEL)
         while branches := branches & within(to_branches, limit):
@@ -164,14 +183,16 @@ def _search(
             while pending := pending & within(to_leaves, limit):
                 leaf = branch * PANEL + _nearest(to_leaves, pending)
                 pending, visits = pending ^ 1 << leaf % PANEL, visits + 1
+                for member in range(0, PANEL, 16):
+                    simd.prefetch(tree.order, leaf * PANEL + member)
                 sums = _to_rows(metric, point, tree.rows, leaf)
                 mask = _survivors(tree, pairing, row, leaf, sums, limit)
                 if guesses and simd.count_bits(mask) > 2 * k:
                     others = simd.splat(np.float32(np.inf), PANEL)
                     kth = rescore.kth_smallest(simd.select(mask, sums, others), k)
-                    reach = metric.radius_of(kth) * stretch(pairing) / pairing.unit
+                    reach = metric.radius_of(kth) * stretch / pairing.unit
                     rescore.set_guess(pairing, row, metric.distance(metric.total_at(reach), False))
-                    limit, guesses = limit_for(pairing, row), False
+                    limit, guesses = limit_for(pairing, row, stretch), False
                     mask &= within(sums, limit)
                 fresh += simd.count_bits(mask)
                 while mask:
@@ -181,7 +202,7 @@ def _search(
                 guesses &= fresh == 0  # one that came later would disown pairs already offered
                 if fresh >= k + 2 * rescore.LANES or queued > QUEUE_LENGTH - PANEL - rescore.LANES:
                     rescore.rescore_queue(pairing, queued)
-                    limit, fresh, queued = limit_for(pairing, row), 0, 0
+                    limit, fresh, queued = limit_for(pairing, row, stretch), 0, 0
     pairing.counts[rescore.VISITS] += visits + 2
     return queued
 
