@@ -8,7 +8,7 @@ Its modules, in the order in which a run meets them:
     preparing  the classes, the scaler, and the work of earlier runs
     delivery   doing the work, and handing over the result
     runner     what runs tasks: local, or cluster
-    threads    Dask graphs that stream a source through one process's threads
+    threads    runs Dask graphs on one process's threads; streaming makes those that read a source
     searching  a band's search; resuming saves and restores it
     finishing  its votes and writes; labelling looks up the labels
     matrix     the full distance matrix, in place of those two

@@ -12,7 +12,8 @@ from knnpipe.run.job import Job
 from knnpipe.run.machine import Resources
 from knnpipe.run.plan import Plan
 from knnpipe.run.resuming import Backlog
-from knnpipe.run.threads import Consumer, Threads
+from knnpipe.run.streaming import Consumer
+from knnpipe.run.threads import Threads
 from knnpipe.tally import Tally
 
 Item = TypeVar("Item")

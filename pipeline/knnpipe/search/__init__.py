@@ -6,10 +6,10 @@ float64 and offered to a heap. The answer therefore never depends on the screen,
 use the cheapest arithmetic that has an error bound.
 
     band          the test rows held at once; threads pass blocks of train rows through it
-    screen        the interface; tile_screens and tree_screen implement it, and choosing picks one
+    screen        the interface of tile_screens, tree_screen and direct_screen; choosing picks one
     frame         how screens see rows; codings packs them into words
     tiles         the kernel that goes through all pairs; instructions fits it to the CPU
-    bound         the test that it applies
+    bound         the test that it applies; rough has the one for the tree and direct screens
     metrics       each metric's sum, and its part in that test
     rows          rows that are ready to be compared; scaling standardises them
     copies        spares the screens all but the first k copies of a row

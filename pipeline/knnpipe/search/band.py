@@ -1,8 +1,8 @@
 """The test rows held at once, and the search of train blocks against them.
 
-A band is cut into groups, each with a lock. Any number of threads may each bring a block and take
-it past the groups in whatever order they come free. So a block is decoded and packed once, and
-all threads screen against the same, tightest, k-th distances.
+A band is cut into groups, each with a lock. Any number of threads may take blocks, the same or
+different ones, past the groups in whatever order they come free. So a block is decoded and packed
+once, and all threads screen against the same, tightest, k-th distances.
 """
 
 import contextlib
