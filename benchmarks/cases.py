@@ -112,6 +112,7 @@ CASES = {
     "far-to-near": Case(2048, 200_000, 128, 10, far_to_near),
     "d6": Case(20_000, 200_000, 6, 10, normal, suits_trees=True),
     "d2-large": Case(2000, 4_000_000, 2, 5, normal, suits_trees=True),
+    "d20000": Case(2000, 2000, 20_000, 5, normal),
     "one-query": Case(1, 1_000_000, 128, 10, normal),
 }
 if not FASHION_MNIST.exists():

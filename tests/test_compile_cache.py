@@ -6,6 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 import oracle
 from helpers import ROOT, open_result, run
 
@@ -13,11 +15,14 @@ from helpers import ROOT, open_result, run
 def predict_at_once(data, count, **environment):
     """Run several processes together, check their results, and return what they said."""
 
+    np.save("few.npy", few := data.test[:4])  # their kernels are the quickest to compile
+
     def predict(number):
-        done = run(*data.command, "--out", f"{number}.zarr", "--overwrite", **environment)
+        flags = "--test", "few.npy", "--out", f"{number}.zarr", "--overwrite"
+        done = run(*data.command, *flags, **environment)
         assert done.returncode == 0, done.stderr
         result = open_result(f"{number}.zarr")
-        oracle.assert_predictions(result, data.train, data.labels, data.test, 5)
+        oracle.assert_predictions(result, data.train, data.labels, few, 5)
         return done.stderr
 
     with ThreadPoolExecutor(count) as pool:

@@ -157,6 +157,12 @@ def test_the_smallest_cap_named_is_the_smallest_that_works(shape, threads, basel
     assert 1 <= plan.threads <= threads
 
 
+def test_a_tight_cap_keeps_the_blocks_that_cost_it_little():
+    layouts = (Layout(rows, 3, 4, 187_500, 1, 2 * MIB) for rows in (3_000_000, 600_000))
+    shape = Shape(*layouts, 5, 4, 81, keeps_result=False, suits_trees=True)
+    assert make_plan(shape, Resources(2, 400 * MIB, 248 * MIB)).train.piece_rows == 65_536
+
+
 def test_reading_stripes_in_parts_is_reported(tmp_path):
     zarr.create_array(tmp_path / "rows", shape=(12_000_000, 128), dtype="float32")
     command = ["neighbors", "--train", tmp_path / "rows", "--dry-run", "--memory"]

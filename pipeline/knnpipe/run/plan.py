@@ -4,6 +4,7 @@ A process holds its overhead, each thread's scratch space, the windows of whiche
 reading, and one band. Each band is one more pass over the train set, so the band gets the rest.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -95,9 +96,11 @@ class Plan:
 def make_plan(shape: Shape, resources: Resources) -> Plan:
     """Return the fastest plan that fits, or refuse with the smallest cap that would do."""
     budget = int(resources.for_rows * _USABLE)
+    # Half is for the band, unless even the leanest scratch space leaves about as little.
+    for_scratch = max(budget // 2, _Sizes(shape, 1, _BLOCK_BYTES[-1]).scratch * 5 // 4)
     for threads, block_bytes in _generous_to_lean(shape, resources.threads):
         sizes = _Sizes(shape, threads, block_bytes)
-        if sizes.least <= budget and sizes.scratch <= budget // 2:
+        if sizes.least <= budget and sizes.scratch <= for_scratch:
             break
     if sizes.least > budget:
         raise InputError(_too_small(sizes, resources))
@@ -133,8 +136,7 @@ def _generous_to_lean(shape: Shape, threads: int) -> Iterator[tuple[int, int]]:
     while times > 1:
         yield threads, math.ceil(times * usual)
         times /= 2
-    yield from ((threads, block_bytes) for block_bytes in _BLOCK_BYTES)
-    yield from ((fewer, _BLOCK_BYTES[-1]) for fewer in range(threads - 1, 0, -1))
+    yield from itertools.product(range(threads, 0, -1), _BLOCK_BYTES)
 
 
 def _block_row_bytes(shape: Shape) -> int:
