@@ -25,7 +25,7 @@ from knnpipe.search.instructions import STRIP
 
 ROW_TERMS, TERMS = 4, 6  # the last two are for train rows only
 SCALE, RESIDUAL, NORM, LENGTH, BASE, RATIOS = range(TERMS)  # the rows of an array of terms
-GATE = 4  # numbers
+GATE = 4  # floats for each test row
 FACTOR, SLOPE, TILT, LIMIT = range(GATE)
 
 PANEL = 64  # train rows screened together, one bit of a mask each

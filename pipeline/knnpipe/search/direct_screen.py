@@ -45,7 +45,8 @@ class DirectScreen(Screen):
             own = np.empty((round_up(len(test.values), 2), columns), np.float32)
             _sum_all(frame.metric, test.values, rows.values, own)
             sums[test.numbers[0]] = own
-        return Packed(sums, is_bounded=own[0].max() < np.inf)
+        # Any one test row's sums show whether the block has NaN or infinity.
+        return Packed(sums, is_bounded=all(own[0].max() < np.inf for own in sums.values()))
 
     def scan(self, test: None, train: dict[int, Array], pairing: Pairing, probed_rows: int) -> None:
         _scan(train[pairing.test.numbers[0]], pairing)

@@ -24,7 +24,7 @@ class Packed(NamedTuple):
 
     values: Any
     terms: Array = np.empty((0, 0), np.float32)
-    is_bounded: bool = False  # every value is known to be finite, and not far from the frame
+    is_bounded: bool = False  # every value is known to be finite
 
 
 class Costs(NamedTuple):

@@ -383,11 +383,8 @@ def _exchanged(builder: Any, first: Any, second: Any, bit: int) -> tuple[Any, An
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
     for bit in (1 << power for power in range(len(vectors).bit_length() - 1)):
-        for n in range(len(vectors)):
-            if n & bit:
-                vectors[n - bit], vectors[n] = _exchanged(
-                    builder, vectors[n - bit], vectors[n], bit
-                )
+        for low, high in ((n - bit, n) for n in range(len(vectors)) if n & bit):
+            vectors[low], vectors[high] = _exchanged(builder, vectors[low], vectors[high], bit)
     return vectors
 
 

@@ -24,10 +24,9 @@ def fill_tiles(tiles: Array, strips: Array) -> None:
     for tile in range(len(tiles)):
         for word in range(tiles.shape[1]):
             for place in range(TILE):
-                row = np.uintp(min(tile * TILE + place, len(strips) * STRIP - 1))
-                tiles[tile, word, place] = strips[
-                    row // np.uintp(STRIP), word, row % np.uintp(STRIP)
-                ]
+                row = min(tile * TILE + place, len(strips) * STRIP - 1)
+                strip, lane = np.uintp(row // STRIP), np.uintp(row % STRIP)
+                tiles[tile, word, place] = strips[strip, word, lane]
 
 
 @step
