@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import knnpipe
 import oracle
 from helpers import normal, smallest_cap
+from knnpipe.search import choosing
 from knnpipe.search.metrics import METRICS
 
 ROWS = 3100
@@ -95,6 +96,15 @@ def test_an_exact_copy_comes_first_at_distance_zero(screen):
 def test_k_equal_to_the_train_rows(screen, rows):
     train, test = normal(rows, 3).round(1), normal(20, 3, seed=1)
     oracle.assert_neighbors(knnpipe.neighbors(train, test, k=rows), train, test, rows)
+
+
+@pytest.mark.parametrize("width", [2**17 - 1, 2**17])
+def test_widths_where_integer_products_would_overflow(width, monkeypatch):
+    monkeypatch.setattr(choosing, "SCREENS", choosing.SCREENS[:1])  # not the direct one
+    signs = np.float32([1, -1, 0] * 24)[:, None]
+    train = np.tile(signs * np.linspace(2, 1, 72, dtype=np.float32)[:, None], width)
+    test = np.tile(np.float32([[0], [1], [-1]]), width)
+    oracle.assert_neighbors(knnpipe.neighbors(train, test, k=1), train, test, 1)
 
 
 @pytest.mark.parametrize("test_dtype", ["uint8", "float32", "int64", "float64"])

@@ -38,7 +38,7 @@ CEILING = 2.0**40  # a row with a larger value could overflow, so it is never ru
 
 @step
 def stretch_of(additions: int) -> Any:
-    """Return the factor by which a sum of differences can be off, if it is so many adds deep."""
+    """Return the factor by which a float32 sum can be off, if it is so many adds deep."""
     return 1 + SLACK + 2 * additions * ROUNDOFF
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from knnpipe.arrays import Array
 from knnpipe.jit import compile_methods, kernel, step
 from knnpipe.search import bound, instructions, simd
-from knnpipe.search.bound import PANEL, ROUNDOFF, SLACK
+from knnpipe.search.bound import PANEL, ROUNDOFF
 from knnpipe.search.frame import LANES, Frame, frame_columns
 from knnpipe.search.instructions import DOT, SHORT_DOT, STRIP
 from knnpipe.search.rows import Rows
@@ -186,7 +186,7 @@ def _scale_to_fit(values: Array, columns: int, largest: int) -> Any:
     squares = simd.splat(np.float32(0), LANES)
     for column in range(0, columns if np.sqrt(columns) * (largest + 1) > _LONGEST else 0, 2):
         squares = squares + _squares(values, column)
-    length = simd.sqrt(squares * (1 + SLACK + 2 * columns * ROUNDOFF))
+    length = simd.sqrt(squares * bound.stretch_of(columns))
     return length / (_LONGEST - 0.5 * np.sqrt(columns))
 
 

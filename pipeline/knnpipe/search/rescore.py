@@ -176,10 +176,10 @@ def reported(metric: Metric, total: float, test_length: float, train_length: flo
 
 @step
 def _add_rough(sums: Any, rows: Any, column: int, count: int) -> Any:
-    test, start, train, other_start, factors = rows
+    metric, test, start, train, other_start, factors = rows
     x = simd.load_part(test, start + column, _ROUGH_LANES, count) * factors[0]
-    gap = x - simd.load_part(train, other_start + column, _ROUGH_LANES, count) * factors[1]
-    return simd.multiply_add(gap, gap, sums)
+    y = simd.load_part(train, other_start + column, _ROUGH_LANES, count) * factors[1]
+    return metric.plus_rough_term(sums, x, y)
 
 
 @step
@@ -189,7 +189,7 @@ def _rough_distance(pairing: Pairing, row: int, other: int) -> Any:
     narrow = test.values.dtype.type
     factors = narrow(pairing.unit / test.lengths[row]), narrow(pairing.unit / train.lengths[other])
     sums = simd.splat(narrow(0), _ROUGH_LANES)
-    rows = test.values, row * width, train.values, other * width, factors
+    rows = pairing.metric, test.values, row * width, train.values, other * width, factors
     whole = width - width % _ROUGH_LANES
     for column in range(0, whole, _ROUGH_LANES):
         sums = _add_rough(sums, rows, column, _ROUGH_LANES)
